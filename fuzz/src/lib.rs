@@ -1,6 +1,7 @@
 //! A fuzz target for each source of input. A finding is a panic, an overflow, a hang or a broken
 //! assertion.
 
+mod containerd;
 mod files;
 mod kernel;
 mod requests;
@@ -9,11 +10,12 @@ mod spec;
 pub type Target = fn(&[u8]);
 
 /// Each has its first inputs under `seeds/NAME`.
-pub const TARGETS: [(&str, Target); 4] = [
+pub const TARGETS: [(&str, Target); 5] = [
     ("spec", spec::fuzz),
     ("requests", requests::fuzz),
     ("kernel", kernel::fuzz),
     ("files", files::fuzz),
+    ("containerd", containerd::fuzz),
 ];
 
 #[cfg(test)]

@@ -1,13 +1,12 @@
 //! systemd's units as a whole: which are loaded, which controllers they ask for, and their jobs.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use zbus::zvariant::{OwnedObjectPath, OwnedValue, Value};
+use zbus::zvariant::{OwnedObjectPath, Value};
 
-use crate::bus::{Bus, BusError, Object, PROPERTIES};
-use crate::systemd::{MANAGER, unit_path};
+use crate::bus::{Bus, BusError, Object};
+use crate::systemd::{MANAGER, cgroup_properties, unit_path};
 
 /// Longer than systemd's own default limit on a start.
 const JOB_DEADLINE: Duration = Duration::from_secs(120);
@@ -40,13 +39,7 @@ pub struct Request {
 }
 
 pub async fn request_of(bus: &Bus, unit: &str) -> Result<Request, BusError> {
-    let interface = match unit.rsplit('.').next() {
-        Some("scope") => "org.freedesktop.systemd1.Scope",
-        Some("slice") => "org.freedesktop.systemd1.Slice",
-        _ => "org.freedesktop.systemd1.Service",
-    };
-    let object = Object { path: &unit_path(unit), interface: PROPERTIES, ..MANAGER };
-    let properties: HashMap<String, OwnedValue> = bus.call(object, "GetAll", &interface).await?;
+    let properties = cgroup_properties(bus, unit).await?;
     let get = |name: &str| properties.get(name).map(|value| &**value);
     let list = |name: &str| match get(name) {
         Some(Value::Array(items)) => items.inner(),

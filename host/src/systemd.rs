@@ -1,11 +1,15 @@
 //! The service manager: whether it runs, its version, and its objects on the bus.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use crate::bus::{Bus, BusError, Object};
+use zbus::zvariant::OwnedValue;
+
+use crate::bus::{Bus, BusError, Object, PROPERTIES};
+use crate::unit_files::TRANSIENT;
 
 pub const MANAGER: Object<'static> = Object {
     service: "org.freedesktop.systemd1",
@@ -44,12 +48,26 @@ fn first_number(text: &str) -> Option<u32> {
 
 /// Whether systemd still has a scope of this name. It costs no call.
 pub fn has_scope(name: &str) -> bool {
-    Path::new("/run/systemd/transient").join(name).exists()
+    Path::new("/").join(TRANSIENT).join(name).exists()
 }
 
 /// Makes systemd forget a unit if it has failed; any other is left as it is.
 pub async fn reset_failed(unit: &str) -> Result<(), BusError> {
     Bus::to_systemd().await?.call(MANAGER, "ResetFailedUnit", &unit).await
+}
+
+/// The properties of a scope, slice or service as such, which include its resources.
+pub(crate) async fn cgroup_properties(
+    bus: &Bus,
+    unit: &str,
+) -> Result<HashMap<String, OwnedValue>, BusError> {
+    let interface = match unit.rsplit('.').next() {
+        Some("scope") => "org.freedesktop.systemd1.Scope",
+        Some("slice") => "org.freedesktop.systemd1.Slice",
+        _ => "org.freedesktop.systemd1.Service",
+    };
+    let object = Object { path: &unit_path(unit), interface: PROPERTIES, ..MANAGER };
+    bus.call(object, "GetAll", &interface).await
 }
 
 /// The object path of a unit. Reading it loads the unit if need be.

@@ -1,6 +1,5 @@
 //! Reads and sets the resource properties of a running unit.
 
-use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
@@ -9,26 +8,20 @@ use cgward_policy::devices::{self as grants, Grant};
 use cgward_policy::node::Node;
 use cgward_policy::unit::{Property, Setting, Unit};
 use cgward_policy::{CgroupVersion, unit_file};
-use zbus::zvariant::{OwnedValue, Value};
+use zbus::zvariant::Value;
 
-use crate::bus::{Bus, BusError, Object, PROPERTIES};
+use crate::bus::{Bus, BusError};
 use crate::cgroup::Cgroup;
 use crate::devices;
 use crate::group::Group;
-use crate::systemd::{MANAGER, unit_path};
+use crate::systemd::{MANAGER, cgroup_properties};
 
 /// The first systemd that takes a device's numbers without a node of that name.
 const NUMBERED_DEVICES_SINCE: u32 = 240;
 
 /// What systemd has in memory, which may not be what its files say.
 pub async fn loaded(bus: &Bus, name: &str) -> Result<Unit, BusError> {
-    let interface = if name.ends_with(".slice") {
-        "org.freedesktop.systemd1.Slice"
-    } else {
-        "org.freedesktop.systemd1.Scope"
-    };
-    let object = Object { path: &unit_path(name), interface: PROPERTIES, ..MANAGER };
-    let mut all: HashMap<String, OwnedValue> = bus.call(object, "GetAll", &(interface,)).await?;
+    let mut all = cgroup_properties(bus, name).await?;
     let setting = |value: Value<'_>| match value {
         Value::U64(number) => Some(Setting::Number(number)),
         Value::Bool(flag) => Some(Setting::Number(flag.into())),

@@ -11,12 +11,13 @@ use cgward_policy::unit_file::drop_in_directories;
 use crate::files::read_limited;
 
 const MAX_UNIT_FILE_BYTES: usize = 1 << 20;
+pub(crate) const TRANSIENT: &str = "run/systemd/transient";
 
 /// The system manager's search path, strongest first. It writes the first three itself.
 const SEARCH_PATH: [&str; 13] = [
     "etc/systemd/system.control",
     "run/systemd/system.control",
-    "run/systemd/transient",
+    TRANSIENT,
     "run/systemd/generator.early",
     "etc/systemd/system",
     "etc/systemd/system.attached",

@@ -97,6 +97,14 @@ impl Trial {
         self.sh_with(script, slices).map(drop)
     }
 
+    /// A pod's shim is the parent of its sandbox's process.
+    pub fn shim_of(&self, pod_id: &str) -> Result<u32> {
+        let sandbox = self.cri.crictl_json(&["inspectp", pod_id])?["info"]["pid"].take();
+        let status = self.read(format!("/proc/{sandbox}/status"))?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
+        Ok(parent.context("a status without PPid")?.trim().parse()?)
+    }
+
     /// Returns once containerd serves CRI, as after a restart.
     pub fn wait_for_containerd(&self) -> Result<()> {
         wait_until("containerd serves CRI", || Ok(self.cri.crictl(&["pods", "--quiet"]).is_ok()))

@@ -230,7 +230,8 @@ fn frame(message: &impl Message) -> Result<Bytes, Error> {
     Ok(framed.into())
 }
 
-fn unframe<M: Message>(body: &[u8]) -> Result<M, Error> {
+/// The one message of an answer's body.
+pub fn unframe<M: Message>(body: &[u8]) -> Result<M, Error> {
     match body.split_first_chunk::<PREFIX_BYTES>() {
         Some((&[0, a, b, c, d], message))
             if u32::from_be_bytes([a, b, c, d]) as usize == message.len() =>

@@ -1,10 +1,12 @@
 //! Whether each configuration can be read, and is the one that its daemon runs on.
 
+use cgward_host::config::CONFIG_PATH;
 use cgward_policy::finding::{Finding, Status};
 
 use super::verdict::{
     self, Detail, Verdict, count, finding, of_problem, or_pass, pass, skip, unknown,
 };
+use crate::drift::findings::FINDING_IDS;
 use crate::node::Node;
 use crate::node::init::Init;
 use crate::node::live::ApiError;
@@ -12,7 +14,15 @@ use crate::node::source::{Origin, Problem};
 
 pub fn own(node: &Node) -> Verdict {
     let config = node.own_config.as_ref().map_err(of_problem)?;
-    pass(format!("valid; the mode is {}", format!("{:?}", config.mode).to_lowercase()))
+    let is_known =
+        |id: &str| super::CHECKS.iter().any(|check| check.id == id) || FINDING_IDS.contains(&id);
+    let strays = config.ignore.iter().filter(|id| !is_known(id)).map(|id| {
+        finding(Status::Warn, format!("ignore names {id:?}, which is no finding's id"))
+            .with_file(CONFIG_PATH)
+            .with_remedy("spell it as doctor or drift prints it, or remove it")
+    });
+    let mode = format!("{:?}", config.mode).to_lowercase();
+    or_pass(strays.collect(), format!("valid; the mode is {mode}"))
 }
 
 pub fn containerd(node: &Node) -> Verdict {

@@ -9,6 +9,20 @@ use serde::Serialize;
 use super::observe::Seen;
 use crate::report::Reported;
 
+pub const FINDING_IDS: [&str; 11] = [
+    "outside-pod",
+    "limit-lost",
+    "reload-changes",
+    "unit-stale",
+    "device-revoked",
+    "unit-cannot-hold",
+    "drop-in-override",
+    "controller-disabled",
+    "ancestor-tighter",
+    "drift-unknown",
+    "limit-held",
+];
+
 const FIX: &str = "run `cgward fix --container ID`, or `cgward fix --all`";
 
 /// A value is null where there is none: not asked, no unit, or no such file.
@@ -187,5 +201,15 @@ fn finding(row: &Row<'_>) -> Finding {
             "systemd has another value in memory, and writes it at the next update",
             FIX,
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_lists_each_id_and_no_other() {
+        let (_, table) = include_str!("../../../docs/containers.md").split_once("| Id |").unwrap();
+        let rows = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        assert_eq!(rows.collect::<Vec<_>>(), super::FINDING_IDS);
     }
 }

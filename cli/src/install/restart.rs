@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use cgward_host::bus::{Bus, Object};
-use cgward_host::systemd::{MANAGER, unit_path};
+use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
 use tokio::time::{Instant, sleep};
 
 use super::outcome::refusal;
@@ -81,8 +81,7 @@ impl Daemon {
     pub async fn restart(&self, is_wanted: impl Fn(&Handlers) -> bool) -> Result<Api> {
         if !self.restarts_itself {
             // After a few failed starts systemd refuses the next, which may be the rollback.
-            let bus = Bus::to_systemd().await?;
-            let _: Result<(), _> = bus.call(MANAGER, "ResetFailedUnit", &self.unit).await;
+            let _ = reset_failed(&self.unit).await;
             steps::restart(&self.unit).await?;
         }
         let give_up = Instant::now() + SERVE_DEADLINE;

@@ -1,6 +1,7 @@
 //! The one gateway to cgroup files.
 
 mod mounts;
+mod statistics;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -11,6 +12,7 @@ use cgward_policy::CgroupVersion;
 
 use mounts::Mount;
 pub use mounts::Mounts;
+pub use statistics::Statistics;
 
 /// One cgroup: a directory in each hierarchy.
 #[derive(Clone, Debug)]

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::latency::{KeptPod, milliseconds};
+use super::kept_pod::KeptPod;
 use super::table::Table;
-use super::{SHIMS, Sizes, interleave};
+use super::{SHIMS, Sizes, interleave, milliseconds};
 use crate::trial::Trial;
 
 /// The shim logs the time of its checks only at the debug level, which would slow the other measures.
@@ -13,7 +13,8 @@ pub fn measure_shim(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         printf '[debug]\nlevel = "debug"\n' >>config.toml; systemctl restart containerd"#)?;
     t.wait_for_containerd()?;
     let connection = t.cri.connect()?;
-    let pod = KeptPod::run(&connection, SHIMS[0].1, &t.pod().prepare()?.parent)?;
+    let pod =
+        KeptPod::run(&connection, &SHIMS[0].handler(sizes.runtime), &t.pod().prepare()?.parent)?;
     let ids = (0..sizes.samples).map(|_| pod.run_container()).collect::<Result<Vec<_>>>()?;
     pod.remove()?;
     let log = t.sh("journalctl --unit containerd --output cat | grep 'checks of'")?;

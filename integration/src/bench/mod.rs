@@ -3,16 +3,19 @@
 
 mod chart;
 mod checks;
-mod cost;
+mod kept_pod;
 mod latency;
+mod memory;
+mod output;
 mod table;
 
 use std::path::PathBuf;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use self::table::Table;
-use crate::cri::Shim;
+use crate::cri::{Runtime, Shim};
 use crate::machine::{Ingredients, Machine, kvm_is_usable};
 use crate::nodes;
 use crate::product::Product;
@@ -32,28 +35,45 @@ pub struct Sizes {
     /// Seconds to count the wake-ups of idle shims for
     #[arg(long, default_value_t = 60)]
     idle: u64,
+    /// The OCI runtime of the timings
+    #[arg(long, value_enum, default_value_t = Runtime::Runc14)]
+    runtime: Runtime,
+    /// Take only these measures (repeatable)
+    #[arg(long, value_enum)]
+    only: Vec<Part>,
     /// Write a chart of the ratios to this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
 }
 
-/// Each shim's name and handler. The first is the one that ratios are of.
-const SHIMS: [(&str, &str); 3] = [
-    ("cgward", "cgward-systemd-runc"),
-    ("stock 2.3", "stock-systemd-runc"),
-    ("stock 1.7", "stock-1-7"),
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Latency,
+    Checks,
+    Output,
+    Memory,
+}
+
+/// The first is the one that ratios are of.
+const SHIMS: [Subject; 3] = [
+    Subject { name: "cgward", handlers: "cgward", program: "containerd-shim-cgward-v2" },
+    Subject { name: "stock 2.3", handlers: "stock", program: "containerd-shim-runc-v2" },
+    Subject { name: "stock 1.7", handlers: "old", program: "containerd-shim-runc-v2-1.7" },
 ];
 
-const ADD_BOTH_STOCK_SHIMS: &str = r#"
-    cp /usr/bin/containerd-shim-runc-v2 /usr/local/bin/containerd-shim-runc-v2-1.7
-    cat >>/etc/containerd/config.toml <<TOML
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.stock-1-7]
-  runtime_type = "io.containerd.runc.v2"
-  runtime_path = "/usr/local/bin/containerd-shim-runc-v2-1.7"
-  options = { SystemdCgroup = true }
-TOML
-    lab-use-containerd-2
-    systemctl restart containerd"#;
+#[derive(Clone, Copy)]
+struct Subject {
+    name: &'static str,
+    /// How the names of its handlers start.
+    handlers: &'static str,
+    program: &'static str,
+}
+
+impl Subject {
+    fn handler(self, runtime: Runtime) -> String {
+        format!("{}-systemd-{runtime}", self.handlers)
+    }
+}
 
 /// Prints the results as a Markdown table.
 pub fn run(sizes: &Sizes) -> Result<()> {
@@ -63,13 +83,23 @@ pub fn run(sizes: &Sizes) -> Result<()> {
     let guest = machine.fresh(&node)?;
     product.install(&guest, node.node)?;
     let t = Trial::new(guest, node.node, Shim::Cgward, true)?;
-    t.sh(ADD_BOTH_STOCK_SHIMS)?;
+    t.sh(include_str!("../../guest/tools/both-stock-shims.sh"))?;
     t.wait_for_containerd()?;
 
-    let table = Table::begin(SHIMS.map(|shim| shim.0));
-    latency::measure(&t, sizes, &table)?;
-    checks::measure_shim(&t, sizes, &table)?;
-    cost::measure(&t, sizes, &table)?;
+    let table = Table::begin(SHIMS.map(|shim| shim.name));
+    let wanted = |part| sizes.only.is_empty() || sizes.only.contains(&part);
+    if wanted(Part::Latency) {
+        latency::measure(&t, sizes, &table)?;
+    }
+    if wanted(Part::Checks) {
+        checks::measure_shim(&t, sizes, &table)?;
+    }
+    if wanted(Part::Output) {
+        output::measure(&t, &table)?;
+    }
+    if wanted(Part::Memory) {
+        memory::measure(&t, sizes, &table)?;
+    }
     if let Some(path) = &sizes.chart {
         let how = if kvm_is_usable() { "under KVM" } else { "emulated" };
         let title = format!("cgward as a ratio to the stock shim of containerd 2.3 ({how})");
@@ -92,4 +122,16 @@ fn interleave<S>(
         }
     }
     Ok(samples)
+}
+
+fn milliseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let started = Instant::now();
+    work().map(|()| started.elapsed().as_secs_f64() * 1000.0)
+}
+
+/// User and system time of a process itself, without its children.
+fn cpu_milliseconds(t: &Trial, pid: u32) -> Result<f64> {
+    let stat = t.read(format!("/proc/{pid}/stat"))?;
+    let fields = stat.rsplit_once(") ").context("no name in stat")?.1.split(' ');
+    fields.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? * 10.0)).sum()
 }

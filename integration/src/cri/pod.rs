@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Cgroup, ContainerBuilder, merge};
@@ -21,7 +21,7 @@ pub enum Driver {
     Cgroupfs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Runtime {
     /// Debian's runc 1.1.
     Runc,
@@ -221,11 +221,8 @@ impl<'t> Pod<'t> {
         self.trial.cri.crictl_json(&["inspectp", &self.id])
     }
 
-    /// The shim is the parent of the sandbox's process.
     pub fn shim_pid(&self) -> Result<u32> {
-        let status = self.trial.read(format!("/proc/{}/status", self.inspect()?["info"]["pid"]))?;
-        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
-        Ok(parent.context("a status without PPid")?.trim().parse()?)
+        self.trial.shim_of(&self.id)
     }
 
     /// Stops and removes the pod and its containers. Its cgroup stays: that is the kubelet's.

@@ -24,7 +24,7 @@ pub struct Machine {
 impl Machine {
     /// Waits for the guest to be free.
     pub fn acquire(purpose: &str) -> Result<Self> {
-        let run_dir = cache::root()?.join("run");
+        let run_dir = run_dir()?;
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&run_dir)?;
         let user = run_dir.join("user");
         let announce = || {
@@ -72,7 +72,7 @@ impl Machine {
 
     /// The guest kernel's last words, for when nothing else answers.
     pub fn console_tail() -> String {
-        let console = cache::root().and_then(|root| Ok(fs::read(root.join("run/console"))?));
+        let console = run_dir().and_then(|run_dir| Ok(fs::read(run_dir.join(qemu::CONSOLE))?));
         let text = String::from_utf8_lossy(&console.unwrap_or_default()).into_owned();
         let lines: Vec<_> = text.lines().collect();
         lines[lines.len().saturating_sub(70)..].join("\n")
@@ -86,6 +86,10 @@ impl Machine {
     fn owner(node: &Ingredients) -> String {
         format!("{} {}", node.key, cache::source_dir().display())
     }
+}
+
+fn run_dir() -> Result<PathBuf> {
+    Ok(cache::root()?.join("run"))
 }
 
 impl Drop for Machine {

@@ -21,6 +21,7 @@ use crate::trial::wait_until;
 
 const QEMU: &str = "qemu-system-x86_64";
 const MEMORY: &str = "3G";
+pub const CONSOLE: &str = "console";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Start {
@@ -83,7 +84,7 @@ impl Qemu {
         command.arg("-drive").arg(format!(
             "if=none,id=root,format=raw,cache=unsafe,snapshot={discard},file={state_dir}/disk.img"
         ));
-        command.arg("-serial").arg(format!("file:{}/console", run_dir.display()));
+        command.arg("-serial").arg(format!("file:{}", run_dir.join(CONSOLE).display()));
         command.arg("-qmp").arg(format!("unix:{run}/monitor,server=on,wait=off"));
         if start == Start::Restore {
             command.args(["-incoming", "defer"]);

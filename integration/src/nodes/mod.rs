@@ -68,10 +68,6 @@ pub const V1: Node = Node {
     about: "cgroup v1, systemd 252, containerd 1.6 (Debian 12)",
     cgroup_v2: false,
     kernel_arguments: "systemd.unified_cgroup_hierarchy=0",
-    // The kernel patches its own code when the first cgroup freezes and the last thaws, as runc makes
-    // it do for each container. Emulated CPUs can then loop on the old code, so one stays frozen.
-    after_install: "mkdir -p /sys/fs/cgroup/freezer/lab
-        echo FROZEN >/sys/fs/cgroup/freezer/lab/freezer.state",
     ..V2_252
 };
 

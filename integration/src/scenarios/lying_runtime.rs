@@ -5,6 +5,7 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("lying-runtime/wrong-limit", wrong_limit).on(&["v2"]).long_on(&["v1"]),
     Scenario::fault("lying-runtime/wrong-cgroup", wrong_cgroup).on(&["v2"]).long_on(&["v1"]),
+    Scenario::fault("lying-runtime/ignored-write", ignored_write).long_on(&["v1"]),
 ];
 
 /// Runs a pod whose runtime then follows each `create` with `sabotage`. That script has the new
@@ -33,6 +34,14 @@ fn wrong_limit(t: &Trial) -> Result<()> {
     app.wait_for_log("\n")?;
     ensure_eq("the limit that the workload first saw", app.logs()?.trim().parse()?, 64 * MIB)?;
     app.ensure_event("verify", "repaired")
+}
+
+/// This kernel ignores a write to the soft limit, so that file stands in for the hard one.
+fn ignored_write(t: &Trial) -> Result<()> {
+    let sabotage = "cd $root$path; mount --bind memory.soft_limit_in_bytes memory.limit_in_bytes";
+    let pod = sabotaged_pod(t, sabotage)?;
+    let app = pod.container().resources(json!({"memory_limit_in_bytes": 64 * MIB})).create()?;
+    ensure_refused(app.start(), "verify", &["memory.limit_in_bytes", "ignores a write"])
 }
 
 fn wrong_cgroup(t: &Trial) -> Result<()> {

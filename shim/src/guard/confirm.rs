@@ -130,18 +130,25 @@ impl Guard {
             if let Some((_, error)) = failed.iter().find(|(failed, _)| *failed == limit) {
                 fault.wrong = format!("{}, and {error}", fault.wrong);
                 verify::unmet(limit, fault, node, judge)?;
-            } else if group::read(&group.cgroup, limit)
-                .is_ok_and(|found| !limit.is_met_by(&found, self.systemd_cgroup()))
-            {
+            } else if self.ignores_writes(group, limit) {
                 // Some kernels keep a retired file, such as v1's soft limit, only to accept writes.
                 fault.wrong = format!("{}, and the kernel ignores a write to it", fault.wrong);
-                judge.report(fault);
+                verify::unmet(limit, fault, node, judge)?;
             } else {
                 judge.routine(fault, "write the value");
                 held.push(limit.clone());
             }
         }
         Ok(held)
+    }
+
+    /// Of a limit that was just written. systemd may have undone that write, so a second decides.
+    fn ignores_writes(&self, group: &Group, limit: &Limit) -> bool {
+        let is_wrong = || {
+            group::read(&group.cgroup, limit)
+                .is_ok_and(|found| !limit.is_met_by(&found, self.systemd_cgroup()))
+        };
+        is_wrong() && group.write([limit]).is_empty() && is_wrong()
     }
 }
 

@@ -8,7 +8,7 @@ pub mod v2;
 
 use std::sync::OnceLock;
 
-use cgward_host::cgroup::Cgroup;
+use cgward_host::cgroup::{Cgroup, Statistics};
 use cgward_policy::CgroupVersion;
 use protobuf::well_known_types::any::Any;
 
@@ -23,7 +23,8 @@ pub struct Files<'a> {
 
 /// `None` if the cgroup is gone, unless there are OOM kills to tell of: CRI asks after an exit.
 pub(crate) fn collect(cgroup: &Cgroup, oom_kills: u64) -> Option<Any> {
-    let read = |name: &str| cgroup.read(name).ok();
+    let statistics = Statistics::of(cgroup);
+    let read = |name: &str| statistics.read(name);
     let files = Files { read: &read, huge_page_sizes: huge_page_sizes() };
     match cgroup.version() {
         CgroupVersion::V1 => {

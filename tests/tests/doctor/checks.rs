@@ -100,6 +100,9 @@ fn our_own_configuration_is_checked_and_its_ignore_list_applied() {
     node.doctor().expect_healthy();
     node.run("fix --all").expect_healthy();
     assert_eq!(node.snapshot(), before);
+    let stray = Sysroot::kubeadm();
+    stray.write("/etc/cgward/config.toml", "ignore = ['limit-lost', 'cpu_period']");
+    stray.doctor().expect("cgward-config", "warn", &["cpu_period"]);
     node.append("/etc/cgward/config.toml", "\nmood = 'audit'");
     node.doctor().expect("cgward-config", "fail", &["config.toml:2", "mood"]);
 }

@@ -10,23 +10,19 @@ pub const SCENARIOS: &[Scenario] =
 const SEED: u64 = 0x5eed_c6a2d;
 const BATCH: usize = 20;
 
-/// SplitMix64: the same sequence on every machine and in every release.
-struct Dice(u64);
+struct Dice(fastrand::Rng);
 
 impl Dice {
     fn between(&mut self, least: i64, most: i64) -> i64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        least + ((mixed ^ (mixed >> 31)) % (most - least + 1).unsigned_abs()).cast_signed()
+        self.0.i64(least..=most)
     }
 
     fn chance(&mut self) -> bool {
-        self.between(0, 1) == 1
+        self.0.bool()
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.between(0, choices.len() as i64 - 1) as usize]
+        choices[self.0.usize(..choices.len())]
     }
 
     fn resources(&mut self, cgroup_v2: bool) -> Value {
@@ -81,7 +77,7 @@ fn resources(t: &Trial) -> Result<()> {
         .chain([(Runtime::Runc14, Driver::Cgroupfs)]);
     let pods =
         in_parallel(2, kinds, |(runtime, driver)| t.pod().runtime(runtime).driver(driver).run())?;
-    let mut dice = Dice(SEED);
+    let mut dice = Dice(fastrand::Rng::with_seed(SEED));
     let cases: Vec<(&Pod, Vec<Value>)> = (pods.iter().cycle().take(count))
         .map(|pod| {
             (pod, (0..dice.between(2, 4)).map(|_| dice.resources(t.node.cgroup_v2)).collect())

@@ -1,32 +1,33 @@
-//! What a shim takes from its node: memory, threads, wake-ups and CPU.
+//! What a shim takes from its node while its pod runs: memory, threads and wake-ups.
 
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use containerd_shim_protos::api::CreateTaskRequest;
+use anyhow::Result;
 
 use super::table::Table;
-use super::{SHIMS, Sizes, checks, interleave};
-use crate::cri::Pod;
-use crate::task::{Bundle, Tasks};
+use super::{SHIMS, Sizes, Subject, checks, interleave};
+use crate::cri::{Pod, Runtime};
 use crate::trial::{MIB, Trial, in_parallel};
 
-const OUTPUT_MIB: u32 = 256;
-/// A round adds three pods of three containers, sandbox included, so these have 18 and 180.
-const DRIFT_ROUNDS: [usize; 2] = [2, 20];
+/// A round adds three pods of three containers, sandbox included. With two more, these have 20
+/// and 200.
+const DRIFT_ROUNDS: [usize; 2] = [2, 22];
+/// For the timers of the last calls to run out.
+const SETTLING_TIME: Duration = Duration::from_secs(10);
 
 pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
-    output_cost(t, table)?;
-
+    let two_more = t.pod().runtime(Runtime::Crun).run()?;
+    two_more.container().memory(64 * MIB).run()?;
     let mut groups: Vec<Vec<Resident>> = SHIMS.iter().map(|_| Vec::new()).collect();
     for round in 1..=sizes.pods {
-        let added = in_parallel(3, SHIMS, |(_, handler)| Resident::run(t, handler))?;
+        let added = in_parallel(3, SHIMS, |shim| Resident::run(t, shim))?;
         groups.iter_mut().zip(added).for_each(|(group, pod)| group.push(pod));
         if DRIFT_ROUNDS.contains(&round) {
             checks::measure_drift(t, table)?;
         }
     }
+    two_more.remove()?;
     let each = |read: &dyn Fn(&Resident) -> Result<f64>| -> Result<Vec<Vec<f64>>> {
         groups.iter().map(|group| group.iter().map(read).collect()).collect()
     };
@@ -51,7 +52,7 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     table.row(&format!("PSS after {} execs and stats calls, KiB", sizes.execs), Some(0.2), &after);
 
     let switches = || each(&|pod| pod.sum("task/*/status", "voluntary_ctxt_switches"));
-    sleep(Duration::from_secs(sizes.idle));
+    sleep(SETTLING_TIME);
     let before = switches()?;
     sleep(Duration::from_secs(sizes.idle));
     let mut wake_ups = switches()?;
@@ -69,49 +70,19 @@ struct Resident<'t> {
 }
 
 impl<'t> Resident<'t> {
-    fn run(t: &'t Trial, handler: &str) -> Result<Self> {
-        let pod = t.pod().handler(handler).run()?;
+    /// crun starts ten times faster under emulation, and a shim keeps nothing of the runtime.
+    fn run(t: &'t Trial, shim: Subject) -> Result<Self> {
+        let pod = t.pod().handler(&shim.handler(Runtime::Crun)).run()?;
         pod.container().memory(64 * MIB).run()?;
         let container = pod.container().memory(64 * MIB).run()?.id;
         Ok(Self { shim: pod.shim_pid()?, pod, container })
     }
 
     fn sum(&self, files: &str, field: &str) -> Result<f64> {
-        let text = self.pod.trial.sh(format!("exec cat /proc/{}/{files}", self.shim))?;
+        let (t, path) = (self.pod.trial, format!("/proc/{}/{files}", self.shim));
+        let text =
+            if files.contains('*') { t.sh(format!("exec cat {path}")) } else { t.read(path) }?;
         let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         Ok(values.filter_map(|value| value.split_whitespace().next()?.parse::<f64>().ok()).sum())
     }
-}
-
-/// Read by `cat`: containerd would spend far longer on the log than either shim does.
-fn output_cost(t: &Trial, table: &Table) -> Result<()> {
-    let programs =
-        ["containerd-shim-cgward-v2", "containerd-shim-runc-v2", "containerd-shim-runc-v2-1.7"];
-    let mut runs = 0;
-    let samples = interleave(3, &programs, |program| {
-        runs += 1;
-        let script = format!("dd if=/dev/zero bs=32k count={} 2>/dev/null", OUTPUT_MIB * 32);
-        let bundle = Bundle::new(t, &format!("output-{runs}"), &script)?;
-        let stdout = bundle.file("out");
-        t.sh(format!("mkfifo {stdout}; cat {stdout} >/dev/null 2>&1 &"))?;
-        let tasks = Tasks::launch_program(t, program, &bundle)?;
-        tasks.create(&CreateTaskRequest { stdout, stderr: String::new(), ..bundle.request() })?;
-        let shim = tasks.connect("")?.shim_pid;
-        let before = cpu_milliseconds(t, shim)?;
-        tasks.start(&bundle.id, "")?;
-        tasks.wait(&bundle.id, "")?;
-        let spent = cpu_milliseconds(t, shim)? - before;
-        tasks.delete(&bundle.id, "")?;
-        tasks.shut_down();
-        Ok(spent * 1024.0 / f64::from(OUTPUT_MIB))
-    })?;
-    table.row("CPU per GiB of output, ms", Some(0.5), &samples);
-    Ok(())
-}
-
-/// User and system time of a process itself, without its children.
-fn cpu_milliseconds(t: &Trial, pid: u32) -> Result<f64> {
-    let stat = t.read(format!("/proc/{pid}/stat"))?;
-    let fields = stat.rsplit_once(") ").context("no name in stat")?.1.split(' ');
-    fields.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? * 10.0)).sum()
 }
