@@ -142,7 +142,26 @@ impl Resources {
     }
 
     pub fn typed(&self) -> serde_json::Result<LinuxResources> {
-        serde_json::from_value(Json::Object(self.clone().without_devices().0))
+        serde_json::from_value(Json::Object(self.clone().without_devices().0)).map_err(|error| {
+            match self.field_that_gives(&error.to_string()) {
+                Some(field) => serde::de::Error::custom(format_args!("{field}: {error}")),
+                None => error,
+            }
+        })
+    }
+
+    /// serde does not say where a value is wrong, so each is read alone.
+    fn field_that_gives(&self, error: &str) -> Option<String> {
+        let gives = |group: &str, value: Json| {
+            serde_json::from_value::<LinuxResources>(json!({group: value}))
+                .is_err_and(|alone| alone.to_string() == error)
+        };
+        let (group, fields) = self.0.iter().find(|&(group, all)| gives(group, all.clone()))?;
+        let mut fields = fields.as_object().into_iter().flatten();
+        Some(match fields.find(|&(name, value)| gives(group, json!({name: value}))) {
+            Some((name, _)) => format!("{group}.{name}"),
+            None => group.clone(),
+        })
     }
 
     /// An update that names half of a pair keeps the other half, as runtimes do.

@@ -104,7 +104,7 @@ fn sum_of_terms(text: &str, scale_of: impl Fn(&str) -> Option<u64>) -> Option<u6
     while !rest.is_empty() {
         let (number, tail) =
             split_while(rest.strip_prefix('+').unwrap_or(rest), |c| c.is_ascii_digit() || c == '.');
-        if tail.starts_with('+') {
+        if rest.starts_with("+.") || tail.starts_with('+') {
             return None;
         }
         let (unit, tail) = split_while(tail.trim_start(), char::is_alphabetic);
@@ -161,7 +161,7 @@ mod tests {
         ] {
             assert_eq!(time_span(text), Some(micros), "{text}");
         }
-        for text in ["", "ms", "-1", "5 parsecs", "1.", "35+3", "99999999999999999999"] {
+        for text in ["", "ms", "-1", "5 parsecs", "1.", "35+3", "+.5", "99999999999999999999"] {
             assert_eq!(time_span(text), None, "{text}");
         }
         assert_eq!(size("1.5G"), Some(3 << 29));

@@ -108,7 +108,8 @@ fn bad_input_is_misuse_and_is_named() {
     for (config, rules, words) in [
         ("", "", "config.json: not a runtime spec"),
         (r#"{"kind": "Pod"}"#, "", "config.json: not a runtime spec"),
-        (r#"{"linux": {"resources": {"cpu": {"quota": "1"}}}}"#, "", "linux.resources"),
+        (r#"{"linux": {"resources": {"cpu": {"quota": "1"}}}}"#, "", "resources: cpu.quota: "),
+        (r#"{"linux": {"resources": {"cpu": {}, "pids": 7}}}"#, "", "resources: pids: "),
         (&huge, "", "larger than the limit"),
         (&good, "mood = 'audit'", "mood"),
         (&good, "[rules]\ndriver = 'mend'", "mend"),

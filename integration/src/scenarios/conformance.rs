@@ -40,7 +40,9 @@ fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
             name: (.ContainerHierarchyTexts + [.LeafNodeText] | join(" ")), why: .Failure.Message}]' \
             report.json || { tail log; exit 1; }"#;
     let skipped = [skipped, &[NEEDS_A_REGISTRY]].concat().join("|");
-    let handler = format!("{}-systemd-runc", t.shim);
+    // containerd 2 offers user namespaces and recursive read-only mounts only with a newer runc.
+    let runtime = if t.node.name == "containerd-2" { Runtime::Runc14 } else { Runtime::Runc };
+    let handler = format!("{}-systemd-{runtime}", t.shim);
     let patient = t.with_patience(Duration::from_secs(1800));
     let report = patient.capture(script, &[focus, &skipped, &handler], &[])?.success("critest")?;
     let specs: Vec<Value> = serde_json::from_str(&report)?;

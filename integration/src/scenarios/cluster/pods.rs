@@ -14,7 +14,7 @@ const SHORT_PERIOD: &str = "
 fn pods(t: &Trial) -> Result<()> {
     let cluster = Cluster::of(t)?;
     cluster.load_image("")?;
-    cluster.create(&[pod("stock", None, json!({}))])?;
+    cluster.run(&[pod("stock", None, json!({}))])?;
     cluster.release("install", INSTALLING)?;
     each_class(t, &cluster, 100_000).context("with the default period")?;
     App::of(t, &cluster, "stock")?.ensure_shim("runc")?;
