@@ -29,7 +29,17 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     };
     // The first round loads each program from the disk.
     interleave(1, &handlers, lifecycle)?;
-    table.row("Pod lifecycle, ms", Some(0.75), &interleave(sizes.samples, &handlers, lifecycle)?);
+    let containerd = t.sh("systemctl show --value --property=MainPID containerd")?.parse()?;
+    let daemons = || anyhow::Ok(cpu_milliseconds(t, 1)? + cpu_milliseconds(t, containerd)?);
+    let mut shares = vec![Vec::new(); handlers.len()];
+    let numbered: Vec<_> = handlers.iter().enumerate().collect();
+    let lives = interleave(sizes.samples, &numbered, |&(index, handler)| {
+        let (before, time, after) = (daemons()?, lifecycle(handler)?, daemons()?);
+        shares[index].push(after - before);
+        Ok(time)
+    })?;
+    table.row("Pod lifecycle, ms", Some(0.75), &lives);
+    table.row("Of that, the CPU of containerd and systemd", None, &shares);
 
     let mut pods = Vec::new();
     for handler in &handlers {

@@ -21,7 +21,7 @@ pub fn measure(t: &Trial, table: &Table) -> Result<()> {
         t.sh(format!("mkfifo {stdout}; cat {stdout} >/dev/null 2>&1 &"))?;
         let tasks = Tasks::launch_program(t, shim.program, &bundle)?;
         let request = bundle.request_with_runtime("crun")?;
-        tasks.create(&CreateTaskRequest { stdout, stderr: String::new(), ..request })?;
+        tasks.create(&CreateTaskRequest { stdout, stderr: "/dev/null".into(), ..request })?;
         let pid = tasks.connect("")?.shim_pid;
         let before = cpu_milliseconds(t, pid)?;
         tasks.start(&bundle.id, "")?;

@@ -22,7 +22,7 @@ fn release(t: &Trial) -> Result<()> {
     t.sh(format!("mkdir -p {FEATURES}"))?;
 
     let limited = json!({"limits": {"memory": "64Mi"}});
-    cluster.create(&[pod("stock", None, limited.clone())])?;
+    cluster.run(&[pod("stock", None, limited.clone())])?;
     cluster.release("install", "agent.intervalSeconds=60")?;
     let left = t.sh("find /usr/local/bin /etc /var/lib -maxdepth 4 -name '*cgward*' -not -path '/var/lib/kubelet/*'")?;
     ensure_eq("what observing left on the node", left.as_str(), "")?;

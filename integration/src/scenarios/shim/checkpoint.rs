@@ -11,9 +11,9 @@ use crate::task::{Bundle, Tasks, any};
 pub const SCENARIOS: &[Scenario] =
     &[Scenario::regression("checkpoint/restore", restore).long_on(&["v2"])];
 
-/// Prints a value that exists only in its memory, at the start and at each SIGUSR1.
+/// Prints a value that exists only in its memory, at the start and at SIGUSR1. CRIU cuts a sleep short.
 const SCRIPT: &str = "read -r secret </proc/sys/kernel/random/uuid
-    trap 'echo $secret; exit 8' USR1; echo $secret; sleep 100000 & wait";
+    trap 'echo $secret; exit 8' USR1; echo $secret; while :; do sleep 100000 & wait; done";
 
 fn restore(t: &Trial) -> Result<()> {
     let original = Bundle::new(t, "original", SCRIPT)?;

@@ -122,7 +122,8 @@ fn bus(t: &Trial) -> Result<()> {
     t.sh("systemctl start dbus.socket dbus.service; systemctl kill --signal STOP dbus.service")?;
     // runc waits for the bus too, so this may fail; what matters is that it ends.
     let frozen = t.cri.crictl(&["--timeout", "20s", "update", "--cpu-share", "512", &app.id]);
-    t.note(format!("an update with a frozen bus: {frozen:?}"));
+    let outcome = frozen.map_or_else(|error| error.to_string(), |_| "it succeeded".into());
+    t.note(format!("an update with a frozen bus: {outcome}"));
     wait_until("runc is killed", || Ok(t.try_sh("pgrep -x runc")?.code == 1))?;
     t.cri.crictl(&["stats", "--id", &app.id])?;
     t.sh("systemctl kill --signal CONT dbus.service")?;
