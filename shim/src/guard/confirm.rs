@@ -62,11 +62,11 @@ impl Guard {
             };
         }
         // A rootless runtime may leave the container in the caller's cgroup, which is not ours to write.
-        let ours = Cgroup::of_pid(std::process::id().cast_signed()).ok();
-        if location.is_none()
-            && (has_died(pid)
-                || ours.is_some_and(|ours| ours.path("memory") == found.path("memory")))
-        {
+        let is_in_ours = || {
+            Cgroup::of_pid(std::process::id().cast_signed())
+                .is_ok_and(|ours| ours.path("memory") == found.path("memory"))
+        };
+        if location.is_none() && (has_died(pid) || is_in_ours()) {
             return Ok(());
         }
         let group = self.group.get_or_init(|| Group::find(&found, location));
