@@ -16,7 +16,8 @@ httpd -f -p "$1" -h /www &
 echo "httpd is serving on port $1"
 wait
 SH
-printf '#!/bin/sh\nexec pidof "$@"\n' >bin/pgrep
+# One spec looks for a stray "sleep", and the lab's sandbox, process 1, is one.
+printf '#!/bin/sh\nexec pidof -o 1 "$@"\n' >bin/pgrep
 chmod +x bin/serve bin/pgrep
 
 # One spec masks /bin/ls, which as a symbolic link would mask all of busybox.

@@ -70,7 +70,10 @@ impl Container {
     }
 
     pub fn stats(&self) -> Result<StatsResponse> {
-        let stats = self.cgroup.get().and_then(|cgroup| metrics::collect(cgroup, self.oom_kills()));
+        // containerd 2 asks for the count after each SIGKILL, and logs a warning if it gets none.
+        let kills =
+            Some(self.oom_kills()).filter(|&kills| kills > 0 || self.init.state().is_reaped);
+        let stats = self.cgroup.get().and_then(|cgroup| metrics::collect(cgroup, kills));
         let stats = stats
             .ok_or_else(|| Error::not_found(format_args!("container {} has no cgroup", self.id)))?;
         Ok(StatsResponse { stats: Some(stats).into(), ..StatsResponse::default() })

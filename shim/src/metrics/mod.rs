@@ -21,8 +21,8 @@ pub struct Files<'a> {
     pub huge_page_sizes: &'a [String],
 }
 
-/// `None` if the cgroup is gone, unless there are OOM kills to tell of: CRI asks after an exit.
-pub(crate) fn collect(cgroup: &Cgroup, oom_kills: u64) -> Option<Any> {
+/// `None` if the cgroup is gone and `oom_kills` is too. containerd cannot decode an empty message.
+pub(crate) fn collect(cgroup: &Cgroup, oom_kills: Option<u64>) -> Option<Any> {
     let statistics = Statistics::of(cgroup);
     let read = |name: &str| statistics.read(name);
     let files = Files { read: &read, huge_page_sizes: huge_page_sizes() };
@@ -30,7 +30,7 @@ pub(crate) fn collect(cgroup: &Cgroup, oom_kills: u64) -> Option<Any> {
         CgroupVersion::V1 => {
             let disks = || std::fs::read_to_string("/proc/diskstats").unwrap_or_default();
             let mut metrics = v1::read(&files, &disks);
-            if oom_kills > 0 {
+            if let Some(oom_kills) = oom_kills {
                 let control = metrics.memory_oom_control.mut_or_insert_default();
                 control.oom_kill = control.oom_kill.max(oom_kills);
             }
@@ -38,7 +38,7 @@ pub(crate) fn collect(cgroup: &Cgroup, oom_kills: u64) -> Option<Any> {
         }
         CgroupVersion::V2 => {
             let mut metrics = v2::read(&files);
-            if oom_kills > 0 {
+            if let Some(oom_kills) = oom_kills {
                 let events = metrics.memory_events.mut_or_insert_default();
                 events.oom_kill = events.oom_kill.max(oom_kills);
             }

@@ -6,7 +6,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("oom/fast", fast).on(&["v2", "v1"]),
     Scenario::fault("oom/cgroup-gone", cgroup_gone).on(&["v2", "v1"]),
     Scenario::fault("oom/no-kernel-log", no_kernel_log).long_on(&["v2", "v1"]),
-    Scenario::single("oom/plain-sigkill", plain_sigkill).on(&["v2"]).long_on(&["v1"]),
+    Scenario::single("oom/plain-sigkill", plain_sigkill)
+        .on(&["v2"])
+        .long_on(&["v1", "containerd-2"]),
     Scenario::single("oom/child-cgroup", child_cgroup).on(&["v2"]).long_on(&["v1"]),
     Scenario::single("oom/whose-limit", whose_limit).long_on(&["v2", "v1"]),
 ];
@@ -95,7 +97,9 @@ fn plain_sigkill(t: &Trial) -> Result<()> {
     ensure!(survivor.logs()?.contains("Killed"), "the long-lived sibling was never a victim");
     let mistaken = verdicts.iter().filter(|&&verdict| verdict).count();
     t.note(format!("{mistaken} of {runs} plain SIGKILLs are OOMKilled"));
-    ensure_eq("kills mistaken", mistaken, 0)
+    ensure_eq("kills mistaken", mistaken, 0)?;
+    let unanswered = t.sh("journalctl -u containerd -o cat | grep 'if oom event' || true")?;
+    ensure_eq("containerd's warnings", unanswered.as_str(), "")
 }
 
 fn child_cgroup(t: &Trial) -> Result<()> {
