@@ -20,8 +20,12 @@ SH
 printf '#!/bin/sh\nexec pidof -o 1 "$@"\n' >bin/pgrep
 chmod +x bin/serve bin/pgrep
 
-# One spec masks /bin/ls, which as a symbolic link would mask all of busybox.
+# One spec masks /bin/ls, which as a symbolic link would mask all of busybox. The shell would not
+# even look for it, so the shell's own "ls" gets another name.
 ln -f bin/busybox bin/ls
+rm bin/sh
+LC_ALL=C sed 's/\x00losetup\x00ls\x00/\x00losetup\x00lr\x00/' bin/busybox >bin/sh
+chmod +x bin/sh
 
 cp /usr/bin/ipcs bin/
 ldd /usr/bin/ipcs /bin/dash | grep -o '/lib[^ ]*' | sort -u | xargs cp -L --parents -t .
