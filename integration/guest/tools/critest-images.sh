@@ -17,7 +17,7 @@ echo "httpd is serving on port $1"
 wait
 SH
 # One spec looks for a stray "sleep", and the lab's sandbox, process 1, is one.
-printf '#!/bin/sh\nexec pidof -o 1 "$@"\n' >bin/pgrep
+printf '#!/bin/sh\npidof "$@" | tr " " "\\n" | grep -vx 1\n' >bin/pgrep
 chmod +x bin/serve bin/pgrep
 
 # One spec masks /bin/ls, which as a symbolic link would mask all of busybox. The shell would not
