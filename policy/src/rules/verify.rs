@@ -37,12 +37,15 @@ pub fn keys(
 }
 
 const SUSPECT_RUNTIME: &str = "check the handler's BinaryName and the container's hooks";
+const SUSPECT_CRIU: &str = "add the line `manage-cgroups=ignore` to /etc/criu/runc.conf, or CRIU \
+    puts a process back into the cgroup that it was saved from";
 
 /// The fault, if the process is not in or below its cgroup.
-pub fn misplaced(expected: &Location, found: &str) -> Option<Fault> {
+pub fn misplaced(expected: &Location, found: &str, is_restored: bool) -> Option<Fault> {
     expected.within(found).is_none().then(|| {
         let asked = format!("expected the container in the cgroup {}", expected.path);
-        Fault::new(Rule::Verify, asked, format!("found it in {found}"), SUSPECT_RUNTIME)
+        let remedy = if is_restored { SUSPECT_CRIU } else { SUSPECT_RUNTIME };
+        Fault::new(Rule::Verify, asked, format!("found it in {found}"), remedy)
     })
 }
 

@@ -17,11 +17,11 @@ use super::journal::open_judge;
 use crate::sync::lock;
 
 impl Guard {
-    /// Checks a container whose first process exists, and has yet to run the workload.
-    pub async fn confirm(&self, pid: i32) -> Result<(), Refusal> {
+    /// Checks a container whose first process exists, and, unless restored, has yet to run the workload.
+    pub async fn confirm(&self, pid: i32, is_restored: bool) -> Result<(), Refusal> {
         let began = Instant::now();
         let mut judge = lock(&self.pending).take().unwrap_or_else(open_judge);
-        let confirmed = self.check_created(pid, &mut judge).await;
+        let confirmed = self.check_created(pid, is_restored, &mut judge).await;
         self.journal.write(judge, &[]);
         confirmed?;
         self.save();
@@ -30,7 +30,12 @@ impl Guard {
         Ok(())
     }
 
-    async fn check_created(&self, pid: i32, judge: &mut Judge) -> Result<(), Refusal> {
+    async fn check_created(
+        &self,
+        pid: i32,
+        is_restored: bool,
+        judge: &mut Judge,
+    ) -> Result<(), Refusal> {
         let Some(node) = &self.node else { return Ok(()) };
         let plan = lock(&self.current).plan.clone();
         let found = match Cgroup::of_pid(pid) {
@@ -48,9 +53,9 @@ impl Guard {
             ["memory", "cpu", "pids"].into_iter().chain(plan.limits.iter().map(Limit::controller));
         let mut paths = controllers.filter_map(|controller| found.path(controller));
         // A process that has died meanwhile shows as in the root, and its exit says the rest.
-        if let Some(fault) =
-            location.and_then(|expected| paths.find_map(|path| verify::misplaced(expected, path)))
-        {
+        if let Some(fault) = location.and_then(|expected| {
+            paths.find_map(|path| verify::misplaced(expected, path, is_restored))
+        }) {
             // Where the container is not in a cgroup of its own, no file may be written.
             return match has_died(pid) {
                 true => Ok(()),

@@ -8,14 +8,17 @@ use super::wait_for_file;
 use crate::prelude::*;
 use crate::task::{Bundle, Tasks, any};
 
-pub const SCENARIOS: &[Scenario] =
-    &[Scenario::regression("checkpoint/restore", restore).long_on(&["v2"])];
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::regression("checkpoint/restore", restore).long_on(&["v2"]),
+    Scenario::fault("checkpoint/another-cgroup", another_cgroup).long_on(&["v2"]),
+];
 
 /// Prints a value that exists only in its memory, at the start and at SIGUSR1. CRIU cuts a sleep short.
 const SCRIPT: &str = "read -r secret </proc/sys/kernel/random/uuid
     trap 'echo $secret; exit 8' USR1; echo $secret; while :; do sleep 100000 & wait; done";
 
-fn restore(t: &Trial) -> Result<()> {
+/// Runs a container and saves it twice: once leaving it running, and once ending it.
+fn save(t: &Trial) -> Result<(Tasks, Bundle)> {
     let original = Bundle::new(t, "original", SCRIPT)?;
     let tasks = Tasks::launch(t, t.shim, &original)?;
     tasks.run(&original.request())?;
@@ -34,14 +37,40 @@ fn restore(t: &Trial) -> Result<()> {
     }
     ensure_eq("its exit code", tasks.wait(&original.id, "")?, 137)?;
     tasks.delete(&original.id, "")?;
+    Ok((tasks, original))
+}
 
-    let copy = Bundle::new(t, "copy", SCRIPT)?;
+fn start_from_checkpoint(tasks: &Tasks, copy: &Bundle) -> Result<()> {
     let request = CreateTaskRequest { checkpoint: "/var/lib/saved".into(), ..copy.request() };
     ensure_eq("the pid before the restore", tasks.create(&request)?, 0)?;
-    tasks.start(&copy.id, "")?;
+    Ok(tasks.start(&copy.id, "").map(drop)?)
+}
+
+fn restore(t: &Trial) -> Result<()> {
+    let (tasks, original) = save(t)?;
+    let same_cgroup = json!({"linux": {"cgroupsPath": "/direct/original"}});
+    let copy = Bundle::with(t, "copy", SCRIPT, same_cgroup)?;
+    start_from_checkpoint(&tasks, &copy)?;
     tasks.stats(&copy.id)?;
     tasks.kill(&copy.id, "", 10, false)?;
     ensure_eq("the restored process's exit code", tasks.wait(&copy.id, "")?, 8)?;
     tasks.delete(&copy.id, "")?;
     ensure_eq("what it remembers", copy.output(t)?, original.output(t)?)
+}
+
+/// The copy runs in its own cgroup, at once or after the remedy of its refusal.
+fn another_cgroup(t: &Trial) -> Result<()> {
+    const REMEDY: &str = "manage-cgroups=ignore";
+    let (tasks, _) = save(t)?;
+    let mut copy = Bundle::new(t, "copy", SCRIPT)?;
+    if let Err(refusal) = start_from_checkpoint(&tasks, &copy) {
+        ensure!(refusal.to_string().contains(REMEDY), "no remedy in {refusal:#}");
+        t.note(refusal.to_string());
+        tasks.delete(&copy.id, "")?;
+        t.write("/etc/criu/runc.conf", format!("{REMEDY}\n"))?;
+        copy = Bundle::new(t, "second-copy", SCRIPT)?;
+        start_from_checkpoint(&tasks, &copy)?;
+    }
+    let cgroup = Cgroup::of_process(t, tasks.connect(&copy.id)?.task_pid)?;
+    ensure_eq("the copy's cgroup", cgroup.path, format!("/direct/{}", copy.id))
 }
