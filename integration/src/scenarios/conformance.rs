@@ -10,7 +10,10 @@ pub const SCENARIOS: &[Scenario] = &[
     part(Scenario::regression("conformance/containers", |t| critest(t, CONTAINERS, &[OOM]))),
     part(Scenario::regression("conformance/namespaces", |t| critest(t, NAMESPACES, &[]))),
     part(Scenario::regression("conformance/security", |t| critest(t, SECURITY, &[NAMESPACES]))),
-    part(Scenario::regression("conformance/rest", |t| critest(t, ".", &[CONTAINERS, SECURITY]))),
+    part(Scenario::regression("conformance/rest", rest)),
+    Scenario::single("conformance/unknown-ids", unknown_ids)
+        .needs(&[cache::CRITEST])
+        .long_on(&["v1"]),
     // The stock shim passes this one only when it wins a race with systemd.
     part(Scenario::fault("conformance/oom-killed", |t| critest(t, OOM, &[]))),
 ];
@@ -19,11 +22,26 @@ const CONTAINERS: &str = r"\[k8s.io\] Container ";
 const SECURITY: &str = "Security Context";
 const NAMESPACES: &str = "Security Context (NamespaceOption|SeccompProfilePath|UserNamespaces)";
 const OOM: &str = "OOMKilled";
+/// containerd 1.6 fails these by itself.
+const UNKNOWN_IDS: &str = "Idempotence Stop.* if not found";
 /// These pull from a registry, and never reach a shim.
-const NEEDS_A_REGISTRY: &str = "Image Manager|Image Consistency";
+const NEEDS_A_REGISTRY: &str = "Image Manager";
 
 const fn part(scenario: Scenario) -> Scenario {
     scenario.needs(&[cache::CRITEST]).long_on(&["v2", "containerd-2", "v1"])
+}
+
+fn rest(t: &Trial) -> Result<()> {
+    match t.node.name {
+        "v1" => critest(t, ".", &[CONTAINERS, SECURITY, UNKNOWN_IDS]),
+        _ => critest(t, ".", &[CONTAINERS, SECURITY]),
+    }
+}
+
+fn unknown_ids(t: &Trial) -> Result<()> {
+    let failed =
+        |shim| anyhow::Ok(failures(t, shim, UNKNOWN_IDS, &[])?.into_keys().collect::<Vec<_>>());
+    ensure_eq("the specs that fail", failed(Shim::Cgward)?, failed(Shim::Stock)?)
 }
 
 fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
@@ -32,6 +50,19 @@ fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
         // No spec can then pass by way of the default handler.
         t.sh("chmod -x /usr/bin/containerd-shim-runc-v2")?;
     }
+    let failed = failures(t, t.shim, focus, skipped)?;
+    let lines: Vec<_> = failed.iter().map(|(name, why)| format!("{name}: {why:.700}")).collect();
+    ensure!(lines.is_empty(), "{}", lines.join("\n"));
+    Ok(())
+}
+
+/// Runs the specs, and returns why each failed, by its name.
+fn failures(
+    t: &Trial,
+    shim: Shim,
+    focus: &str,
+    skipped: &[&str],
+) -> Result<BTreeMap<String, String>> {
     let script = r#"cd /lab/critest
         ln -f critest critest.test
         ./ginkgo --procs 2 --no-color --json-report report.json --focus "$1" --skip "$2" critest.test -- \
@@ -42,12 +73,12 @@ fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
     let skipped = [skipped, &[NEEDS_A_REGISTRY]].concat().join("|");
     // containerd 2 offers user namespaces and recursive read-only mounts only with a newer runc.
     let runtime = if t.node.name == "containerd-2" { Runtime::Runc14 } else { Runtime::Runc };
-    let handler = format!("{}-systemd-{runtime}", t.shim);
+    let handler = format!("{shim}-systemd-{runtime}");
     let patient = t.with_patience(Duration::from_secs(1800));
     let report = patient.capture(script, &[focus, &skipped, &handler], &[])?.success("critest")?;
     let specs: Vec<Value> = serde_json::from_str(&report)?;
 
-    let (mut passed, mut failed) = (0, Vec::new());
+    let (mut passed, mut failed) = (0, BTreeMap::new());
     let mut inapplicable = BTreeMap::<_, u32>::new();
     for spec in &specs {
         let name = spec["name"].as_str().unwrap_or_default();
@@ -55,18 +86,17 @@ fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
             (Some("passed"), _) => passed += 1,
             (Some("skipped"), None) => {}
             (Some("skipped"), Some(why)) => *inapplicable.entry(why).or_default() += 1,
-            (_, why) => failed.push(format!("{name}: {:.700}", why.unwrap_or_default())),
+            (_, why) => drop(failed.insert(name.to_owned(), why.unwrap_or_default().to_owned())),
         }
     }
     t.note(format!(
-        "{passed} specs passed and {} failed, of the suite's {}",
+        "{shim}: {passed} specs passed and {} failed, of the suite's {}",
         failed.len(),
         specs.len()
     ));
     for (why, count) in inapplicable {
         t.note(format!("critest skipped {count}: {why}"));
     }
-    ensure!(failed.is_empty(), "{}", failed.join("\n"));
-    ensure!(passed > 0, "no spec matches {focus}");
-    Ok(())
+    ensure!(passed + failed.len() > 0, "no spec matches {focus}");
+    Ok(failed)
 }
