@@ -3,10 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::kept_pod::KeptPod;
 use super::table::Table;
 use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds};
-use crate::cri::Runtime;
+use crate::cri::{KeptPod, Runtime};
 use crate::task::Bundle;
 use crate::trial::Trial;
 

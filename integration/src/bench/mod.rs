@@ -3,7 +3,6 @@
 
 mod chart;
 mod checks;
-mod kept_pod;
 mod latency;
 mod memory;
 mod output;

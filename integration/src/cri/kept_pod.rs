@@ -7,7 +7,7 @@ use cgward_proto::cri::{
     ContainerConfig, LinuxContainerResources, NamespaceMode, NamespaceOption, PodSandboxConfig,
 };
 
-use crate::cri::{Connection, IMAGE};
+use super::{Connection, IMAGE};
 use crate::trial::MIB;
 
 pub struct KeptPod<'c> {
@@ -18,7 +18,7 @@ pub struct KeptPod<'c> {
 
 fn unique_name() -> String {
     static NAMES: AtomicU32 = AtomicU32::new(0);
-    format!("bench-{}", NAMES.fetch_add(1, Ordering::Relaxed))
+    format!("kept-{}", NAMES.fetch_add(1, Ordering::Relaxed))
 }
 
 fn namespaces() -> NamespaceOption {
@@ -40,9 +40,14 @@ impl<'c> KeptPod<'c> {
         Ok(Self { connection, id, config })
     }
 
-    /// With the limits that a kubelet gives an ordinary container.
     pub fn run_container(&self) -> Result<String> {
-        let mut config = ContainerConfig::default();
+        self.run_command(&[])
+    }
+
+    /// With the limits that a kubelet gives an ordinary container.
+    pub fn run_command(&self, command: &[&str]) -> Result<String> {
+        let command = command.iter().map(|&word| word.to_owned()).collect();
+        let mut config = ContainerConfig { command, ..Default::default() };
         config.metadata.mut_or_insert_default().name = unique_name();
         config.image.mut_or_insert_default().image = IMAGE.into();
         let linux = config.linux.mut_or_insert_default();
