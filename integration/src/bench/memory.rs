@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::table::Table;
 use super::{SHIMS, Sizes, Subject, checks, interleave};
-use crate::cri::{Pod, Runtime};
+use crate::cri::{Connection, KeptPod, Runtime};
 use crate::trial::{MIB, Trial, in_parallel};
 
 /// A round adds three pods of three containers, sandbox included. With two more, these have 20
@@ -19,9 +19,10 @@ const SETTLING_TIME: Duration = Duration::from_secs(10);
 pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     let two_more = t.pod().runtime(Runtime::Crun).run()?;
     two_more.container().memory(64 * MIB).run()?;
+    let connection = t.cri.connect()?;
     let mut groups: Vec<Vec<Resident>> = SHIMS.iter().map(|_| Vec::new()).collect();
     for round in 1..=sizes.pods {
-        let added = in_parallel(3, SHIMS, |shim| Resident::run(t, shim))?;
+        let added = in_parallel(3, SHIMS, |shim| Resident::run(t, &connection, shim))?;
         groups.iter_mut().zip(added).for_each(|(group, pod)| group.push(pod));
         if DRIFT_ROUNDS.contains(&round) {
             checks::measure_drift(t, table)?;
@@ -40,7 +41,6 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     table.row("Of that, private", None, &each(&|pod| pod.sum("smaps_rollup", "Pss_Anon"))?);
     table.row("Threads", None, &each(&|pod| pod.sum("status", "Threads"))?);
 
-    let connection = t.cri.connect()?;
     let used: Vec<_> = groups.iter().filter_map(|group| group.first()).collect();
     interleave(sizes.execs, &used, |pod| {
         connection.call(async |cri| {
@@ -64,22 +64,22 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
 }
 
 struct Resident<'t> {
-    pod: Pod<'t>,
+    trial: &'t Trial,
     shim: u32,
     container: String,
 }
 
 impl<'t> Resident<'t> {
     /// crun starts ten times faster under emulation, and a shim keeps nothing of the runtime.
-    fn run(t: &'t Trial, shim: Subject) -> Result<Self> {
-        let pod = t.pod().handler(&shim.handler(Runtime::Crun)).run()?;
-        pod.container().memory(64 * MIB).run()?;
-        let container = pod.container().memory(64 * MIB).run()?.id;
-        Ok(Self { shim: pod.shim_pid()?, pod, container })
+    fn run(t: &'t Trial, connection: &Connection, shim: Subject) -> Result<Self> {
+        let parent = t.pod().prepare()?.parent;
+        let pod = KeptPod::run(connection, &shim.handler(Runtime::Crun), &parent)?;
+        pod.run_container()?;
+        Ok(Self { trial: t, container: pod.run_container()?, shim: t.shim_of(&pod.id)? })
     }
 
     fn sum(&self, files: &str, field: &str) -> Result<f64> {
-        let (t, path) = (self.pod.trial, format!("/proc/{}/{files}", self.shim));
+        let (t, path) = (self.trial, format!("/proc/{}/{files}", self.shim));
         let text =
             if files.contains('*') { t.sh(format!("exec cat {path}")) } else { t.read(path) }?;
         let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
