@@ -40,14 +40,9 @@ impl<'c> KeptPod<'c> {
         Ok(Self { connection, id, config })
     }
 
-    pub fn run_container(&self) -> Result<String> {
-        self.run_command(&[])
-    }
-
     /// With the limits that a kubelet gives an ordinary container.
-    pub fn run_command(&self, command: &[&str]) -> Result<String> {
-        let command = command.iter().map(|&word| word.to_owned()).collect();
-        let mut config = ContainerConfig { command, ..Default::default() };
+    pub fn run_container(&self) -> Result<String> {
+        let mut config = ContainerConfig::default();
         config.metadata.mut_or_insert_default().name = unique_name();
         config.image.mut_or_insert_default().image = IMAGE.into();
         let linux = config.linux.mut_or_insert_default();

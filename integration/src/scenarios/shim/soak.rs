@@ -1,9 +1,6 @@
 //! Many containers, execs and pods leave the shim and the node as they were.
 
-use cgward_proto::cri::ContainerState;
-
 use super::status_of;
-use crate::cri::KeptPod;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -14,34 +11,20 @@ pub const SCENARIOS: &[Scenario] = &[
 /// What the allocator may keep beyond its warm state. A leak of 64 bytes a round would exceed it
 /// in the long run.
 const SLACK_KIB: u32 = 96;
-/// crun starts several times faster under emulation, and the shim's work is the same.
-const HANDLER: &str = "cgward-systemd-crun";
 
 fn one_pod(t: &Trial) -> Result<()> {
-    let connection = t.cri.connect()?;
-    let pod = KeptPod::run(&connection, HANDLER, &t.pod().prepare()?.parent)?;
-    let (app, shim) = (pod.run_container()?, t.shim_of(&pod.id)?);
-    let rounds = |count: i32| {
+    // crun starts several times faster under emulation, and the shim's work is the same.
+    let pod = t.pod().runtime(Runtime::Crun).run()?;
+    let (app, shim) = (pod.container().run()?, pod.shim_pid()?);
+    let rounds = |count: u32| {
         in_parallel(2, 0..count, |round| {
-            let code = round % 100;
-            let job = pod.run_command(&["sh", "-c", &format!("echo job; exit {code}")])?;
-            let text = round.to_string();
-            let echo =
-                connection.call(async |cri| cri.exec_sync(&app, &["echo", &text], 0).await)?;
-            ensure_eq("an exec's output", String::from_utf8(echo.stdout)?.trim_end(), &text)?;
-            let status =
-                || connection.call(async |cri| Ok(cri.container_status(&job).await?.status));
-            let mut exit_code = -1;
-            wait_until("the job exits", || {
-                let status = status()?;
-                exit_code = status.exit_code;
-                Ok(status.state == ContainerState::CONTAINER_EXITED.into())
-            })?;
-            ensure_eq("the exit code", exit_code, code)?;
-            connection.call(async |cri| {
-                cri.container_stats(&app).await?;
-                cri.remove_container(&job).await
-            })
+            let code = i64::from(round % 100);
+            let job =
+                pod.container().memory(32 * MIB).sh(&format!("echo job; exit {code}")).run()?;
+            ensure_eq("an exec's output", app.exec(&format!("echo {round}"))?, round.to_string())?;
+            ensure_eq("the exit code", job.wait()?.code, code)?;
+            t.cri.crictl(&["stats", "--id", &app.id])?;
+            job.remove()
         })
     };
     let usage = || {
@@ -64,10 +47,9 @@ fn one_pod(t: &Trial) -> Result<()> {
 fn many_pods(t: &Trial) -> Result<()> {
     let bus_clients = || t.sh("busctl list --unique --no-legend | grep -c containerd-shim || true");
     let resident = t.pod().run()?;
-    let (connection, parent) = (t.cri.connect()?, t.pod().prepare()?.parent);
     in_parallel(8, 0..t.scale(8, 100), |_| {
-        let pod = KeptPod::run(&connection, HANDLER, &parent)?;
-        pod.run_container()?;
+        let pod = t.pod().runtime(Runtime::Crun).run()?;
+        pod.container().memory(32 * MIB).run()?;
         pod.remove()
     })?;
     ensure_eq("the shims on the bus", bus_clients()?.as_str(), "0")?;
