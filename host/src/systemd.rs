@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Mutex;
 
 use zbus::zvariant::OwnedValue;
 
@@ -24,11 +26,24 @@ pub fn is_running() -> bool {
 
 /// The running manager's major version.
 pub async fn version() -> Result<Option<u32>, BusError> {
-    if let Some(version) = version_of_mapped_library() {
+    if let Some(version) = version_of_pid_1() {
         return Ok(Some(version));
     }
     let text: String = Bus::to_systemd().await?.property(MANAGER, "Version").await?;
     Ok(first_number(&text))
+}
+
+/// Remembered for as long as PID 1 runs the same file, which an upgrade of systemd ends.
+fn version_of_pid_1() -> Option<u32> {
+    static KNOWN: Mutex<Option<((u64, i64), u32)>> = Mutex::new(None);
+    let program = fs::metadata("/proc/1/exe").ok().map(|file| (file.ino(), file.ctime()));
+    let known = *KNOWN.lock().ok()?;
+    if let Some((_, version)) = known.filter(|(earlier, _)| Some(*earlier) == program) {
+        return Some(version);
+    }
+    let version = version_of_mapped_library();
+    *KNOWN.lock().ok()? = program.zip(version);
+    version
 }
 
 /// PID 1 maps a library named after its version, which saves a round trip on every container.

@@ -1,8 +1,11 @@
 //! Finds and reads the files that systemd will load a unit from at its next reload.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cgward_policy::unit::Unit;
@@ -30,8 +33,11 @@ const SEARCH_PATH: [&str; 13] = [
     "run/systemd/generator.late",
 ];
 
+/// For one create, update or scan: it remembers which directories are not there.
 pub struct UnitFiles {
     directories: Vec<PathBuf>,
+    /// Of the drop-in directories that many units share, such as `slice.d`.
+    absent: RefCell<BTreeSet<OsString>>,
 }
 
 impl UnitFiles {
@@ -40,12 +46,19 @@ impl UnitFiles {
     }
 
     pub fn under(root: &Path) -> Self {
+        // Most systems link /lib to /usr/lib.
+        let mut seen = BTreeSet::new();
+        let is_another = |path: &PathBuf| {
+            path.metadata()
+                .is_ok_and(|found| found.is_dir() && seen.insert((found.dev(), found.ino())))
+        };
         Self {
             directories: SEARCH_PATH
                 .iter()
                 .map(|path| root.join(path))
-                .filter(|path| path.is_dir())
+                .filter(is_another)
                 .collect(),
+            absent: RefCell::default(),
         }
     }
 
@@ -95,9 +108,11 @@ impl UnitFiles {
         for (directory, name) in
             specific.chain(self.directories.iter().map(|directory| (directory, &of_type)))
         {
-            let own = named.first() == Some(name)
-                && SEARCH_PATH.iter().take(3).any(|path| directory.ends_with(path));
-            for entry in fs::read_dir(directory.join(name)).into_iter().flatten().flatten() {
+            let is_shared = named.first() != Some(name);
+            for entry in self.list(directory.join(name), is_shared).into_iter().flatten().flatten()
+            {
+                let own =
+                    !is_shared && SEARCH_PATH.iter().take(3).any(|path| directory.ends_with(path));
                 let file = entry.file_name().to_string_lossy().into_owned();
                 if file.ends_with(".conf") && !file.starts_with('.') {
                     let foreign = !(own && file.starts_with("50-"));
@@ -106,6 +121,18 @@ impl UnitFiles {
             }
         }
         found
+    }
+
+    fn list(&self, directory: PathBuf, is_shared: bool) -> Option<fs::ReadDir> {
+        let mut absent = self.absent.borrow_mut();
+        if absent.contains(directory.as_os_str()) {
+            return None;
+        }
+        let entries = fs::read_dir(&directory).ok();
+        if entries.is_none() && is_shared {
+            absent.insert(directory.into());
+        }
+        entries
     }
 }
 
@@ -147,6 +174,20 @@ mod tests {
             assert_eq!(unit.settings["MemoryMax"], Setting::Number(2048));
             assert!(unit.drop_ins["MemoryMax"].ends_with(&path));
         }
+    }
+
+    #[test]
+    fn a_second_load_sees_what_systemd_has_since_written_for_the_unit() {
+        let root = tempfile::tempdir().unwrap();
+        let transient = root.path().join(TRANSIENT);
+        fs::create_dir_all(&transient).unwrap();
+        fs::write(transient.join("a-b.scope"), "").unwrap();
+        let files = UnitFiles::under(root.path());
+        assert!(files.load("a-b.scope").unwrap().settings.is_empty());
+
+        fs::create_dir(transient.join("a-b.scope.d")).unwrap();
+        fs::write(transient.join("a-b.scope.d/50-x.conf"), "[Scope]\nMemoryMax=1K").unwrap();
+        assert_eq!(files.load("a-b.scope").unwrap().settings["MemoryMax"], Setting::Number(1024));
     }
 
     #[test]
