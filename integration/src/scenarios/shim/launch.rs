@@ -6,7 +6,7 @@ use crate::task::{Bundle, Tasks};
 use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("launch/options", options).on(&["v2"]).long_on(&["v1", "containerd-2"]),
+    Scenario::single("launch/options", options).long_on(&["v2", "v1", "containerd-2"]),
     Scenario::single("launch/features", features).on(&["containerd-2"]),
     Scenario::single("launch/footprint", footprint).on(&["v2"]),
 ];
@@ -85,14 +85,19 @@ fn features(t: &Trial) -> Result<()> {
 fn footprint(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let shim = pod.shim_pid()?;
-    t.sh(format!("strace -fq -b execve -e trace=execve -s 200 -o /tmp/calls -p {shim} >/dev/null 2>&1 & echo $! >/tmp/tracer"))?;
+    // A file for each process: in a shared one, another thread's line can part a call that tried the
+    // wrong directory from its ENOENT.
+    t.sh(format!(
+        "strace -ff -ttt -b execve -e trace=execve -s 200 -o /tmp/calls -p {shim} >/dev/null 2>&1 &
+        echo $! >/tmp/tracer"
+    ))?;
     wait_until("strace attaches", || Ok(status_of(t, shim, "TracerPid")? != 0))?;
     let app = pod.container().run()?;
     app.stop(0)?;
     app.remove()?;
     t.sh("kill $(cat /tmp/tracer)")?;
     let verbs = t.sh(
-        r#"grep -v ENOENT /tmp/calls | grep -oE '"(create|start|kill|ps|state|delete)"' | xargs"#,
+        r#"sort /tmp/calls.* | grep -v ENOENT | grep -oE '"(create|start|kill|ps|state|delete)"' | xargs"#,
     )?;
     ensure_eq("the calls of runc", verbs.as_str(), "create start delete")?;
 
