@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
+use super::kept_pod::KeptPod;
 use super::table::Table;
 use super::{SHIMS, Sizes, interleave, milliseconds};
-use crate::cri::KeptPod;
 use crate::trial::Trial;
 
 /// The shim logs the time of its checks only at the debug level, which would slow the other measures.

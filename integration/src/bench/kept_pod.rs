@@ -7,7 +7,7 @@ use cgward_proto::cri::{
     ContainerConfig, LinuxContainerResources, NamespaceMode, NamespaceOption, PodSandboxConfig,
 };
 
-use super::{Connection, IMAGE};
+use crate::cri::{Connection, IMAGE};
 use crate::trial::MIB;
 
 pub struct KeptPod<'c> {

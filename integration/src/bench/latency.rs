@@ -3,9 +3,10 @@
 use anyhow::Result;
 use serde_json::json;
 
+use super::kept_pod::KeptPod;
 use super::table::Table;
 use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds};
-use crate::cri::{KeptPod, Runtime};
+use crate::cri::Runtime;
 use crate::task::Bundle;
 use crate::trial::Trial;
 

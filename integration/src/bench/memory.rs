@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::kept_pod::KeptPod;
 use super::table::Table;
 use super::{SHIMS, Sizes, Subject, checks, interleave};
-use crate::cri::{Connection, KeptPod, Runtime};
+use crate::cri::{Connection, Runtime};
 use crate::trial::{MIB, Trial, in_parallel};
 
 /// A round adds three pods of three containers, sandbox included. With two more, these have 20

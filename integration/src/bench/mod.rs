@@ -3,6 +3,7 @@
 
 mod chart;
 mod checks;
+mod kept_pod;
 mod latency;
 mod memory;
 mod output;
