@@ -14,12 +14,12 @@ demo: setup
 dist:
 	packaging/dist.sh $(ARCHES)
 
-test: check
-	./lab run --release --stop
+test: setup
+	integration/test.sh
 
 # Every scenario on every node, at full length, and the CRI conformance suite.
-test-all: check
-	./lab run --release --stop --long
+test-all: setup
+	integration/test.sh --long
 
 # cgward against the stock shims: see docs/performance.md.
 bench: setup

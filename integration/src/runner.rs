@@ -1,8 +1,9 @@
 //! Runs scenarios on their nodes, with each shim, and reports the outcomes.
 
-use std::fs;
+use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -84,10 +85,27 @@ enum Verdict {
 /// Returns whether nothing failed.
 pub fn run(selection: &Selection, release: bool) -> Result<bool> {
     let cases = selection.cases()?;
+    thread::scope(|scope| {
+        // A first run downloads and builds for its nodes while cargo compiles. A failure here shows
+        // in the trial that needs the node.
+        scope.spawn(|| {
+            let mut seen = HashSet::new();
+            let mut nodes = cases.iter().map(|case| case.1).filter(|node| seen.insert(node.name));
+            let _ = nodes.try_for_each(|node| Ingredients::gather(node).map(drop));
+        });
+        run_cases(&cases, selection, release)
+    })
+}
+
+fn run_cases(
+    cases: &[(&'static Scenario, &'static Node)],
+    selection: &Selection,
+    release: bool,
+) -> Result<bool> {
     let product = Product::build(release)?;
     let held = selection.hold.then(|| Machine::acquire("a whole run")).transpose()?;
     let (mut passed, mut skipped, mut failed) = (0, 0, Vec::new());
-    for (scenario, node) in cases {
+    for &(scenario, node) in cases {
         let title = format!("{} on {}", scenario.name, node.name);
         let mut verdict = Verdict::Passed;
         let mut lines = Vec::new();

@@ -10,7 +10,7 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("agent/repair", repair).on(&["v2"]).long_on(&["v1"]),
-    Scenario::single("agent/shims-and-label", shims_and_label).on(&["v2"]),
+    Scenario::single("agent/shims-and-label", shims_and_label).long_on(&["v2"]),
     Scenario::single("agent/restraint", restraint).long_on(&["v2"]),
     Scenario::single("agent/outages", outages).long_on(&["v2"]),
 ];

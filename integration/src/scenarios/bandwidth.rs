@@ -4,10 +4,10 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("bandwidth/short-period", short_period)
-        .on(&["v2", "v1"])
-        .long_on(&["v2-252"]),
+        .on(&["v1"])
+        .long_on(&["v2", "v2-252"]),
     Scenario::regression("bandwidth/updates-at-the-pod-limit", updates_at_the_pod_limit)
-        .on(&["v1"]),
+        .long_on(&["v1"]),
     Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod).on(&["v1"]),
     Scenario::fault("bandwidth/rescaled", rescaled).on(&["v2"]).long_on(&["v1", "v2-252"]),
     Scenario::fault("bandwidth/inexpressible", inexpressible).on(&["v2"]).long_on(&["v1"]),

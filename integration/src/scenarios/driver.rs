@@ -4,8 +4,8 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("driver/slice-parent", slice_parent)
-        .on(&["v2", "v1"])
-        .long_on(&["containerd-2"]),
+        .on(&["v2"])
+        .long_on(&["v1", "containerd-2"]),
     Scenario::fault("driver/plain-parent", plain_parent)
         .on(&["v2"])
         .long_on(&["v1", "containerd-2"]),

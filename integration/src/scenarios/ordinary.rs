@@ -7,9 +7,11 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["v2", "v1", "containerd-2"])
         .long_on(&["v2-252"]),
     Scenario::regression("ordinary/other-runtimes", other_runtimes).long_on(&["v2", "v1"]),
-    Scenario::regression("ordinary/no-findings", no_findings)
-        .on(&["v2", "v1"])
-        .long_on(&["v2-252", "containerd-2"]),
+    Scenario::regression("ordinary/no-findings", no_findings).on(&["v2"]).long_on(&[
+        "v1",
+        "v2-252",
+        "containerd-2",
+    ]),
 ];
 
 const DRIVERS: [Driver; 2] = [Driver::Systemd, Driver::Cgroupfs];

@@ -5,8 +5,8 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("no-systemd/lifecycle", without_systemd).long_on(&["no-systemd"]),
-    Scenario::fault("no-systemd/systemd-asked-for", systemd_asked_for).on(&["no-systemd"]),
-    Scenario::fault("nested/withheld-controller", withheld_controller).on(&["nested"]),
+    Scenario::fault("no-systemd/systemd-asked-for", systemd_asked_for).long_on(&["no-systemd"]),
+    Scenario::fault("nested/withheld-controller", withheld_controller).long_on(&["nested"]),
 ];
 
 fn without_systemd(t: &Trial) -> Result<()> {

@@ -5,7 +5,7 @@ use crate::nodes::kubelet::WAIT_FOR_POD;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("doctor/odd-handler", odd_handler).on(&["kubelet"]),
+    Scenario::single("doctor/odd-handler", odd_handler).long_on(&["kubelet"]),
     Scenario::single("doctor/busy-handler", busy_handler).long_on(&["kubelet"]),
     Scenario::single("doctor/cgroupfs-pods", cgroupfs_pods).long_on(&["kubelet"]),
     Scenario::single("doctor/edited-kubelet", edited_kubelet).long_on(&["kubelet"]),

@@ -6,8 +6,8 @@ use super::{CONTAINERD_CONFIG, having};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[Scenario::single("doctor/handlers", handlers)
-    .on(&["v2", "containerd-2"])
-    .long_on(&["v2-252"])];
+    .on(&["containerd-2"])
+    .long_on(&["v2", "v2-252"])];
 
 /// The default handler's name, each handler's type and driver, and the answer to the kubelet.
 type Loaded = (String, BTreeMap<String, (String, bool)>, Option<String>);

@@ -5,10 +5,12 @@ use crate::prelude::*;
 use crate::trial::Report;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("doctor/healthy", healthy)
-        .on(&["v2", "v1"])
-        .long_on(&["v2-252", "containerd-2"]),
-    Scenario::single("doctor/vanishing-cpuset", vanishing_cpuset).on(&["v2"]).long_on(&["v2-252"]),
+    Scenario::single("doctor/healthy", healthy).on(&["v2"]).long_on(&[
+        "v1",
+        "v2-252",
+        "containerd-2",
+    ]),
+    Scenario::single("doctor/vanishing-cpuset", vanishing_cpuset).long_on(&["v2", "v2-252"]),
     Scenario::single("doctor/withheld", withheld).long_on(&["v2"]),
     Scenario::single("doctor/outer-namespace", outer_namespace).long_on(&["nested"]),
     Scenario::single("doctor/no-systemd", no_systemd).long_on(&["no-systemd"]),

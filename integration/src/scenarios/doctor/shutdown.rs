@@ -7,9 +7,9 @@ use crate::nodes::kubelet::WAIT_FOR_POD;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("doctor/shutdown", mended).on(&["kubelet"]),
+    Scenario::single("doctor/shutdown", mended).long_on(&["kubelet"]),
     Scenario::single("doctor/drained-at-reboot", reboot).long_on(&["kubelet"]),
-    Scenario::single("doctor/logind-trees", trees).on(&["v2"]).long_on(&["v2-252"]),
+    Scenario::single("doctor/logind-trees", trees).long_on(&["v2", "v2-252"]),
 ];
 
 const VENDOR_FILE: &str = "/usr/lib/systemd/logind.conf.d/unattended-upgrades-logind-maxdelay.conf";

@@ -9,7 +9,7 @@ use crate::cache::{output_of, source_dir};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("install/deb", deb).on(&["v2-252"]).long_on(&["v2", "containerd-2"]),
+    Scenario::single("install/deb", deb).long_on(&["v2-252", "v2", "containerd-2"]),
     Scenario::single("install/deb-removal", deb_removal).long_on(&["v2"]),
     Scenario::single("install/cargo", cargo).after(cargo_install).long_on(&["v2"]),
 ];

@@ -7,7 +7,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["v2"])
         .long_on(&["v1", "v2-252"]),
     Scenario::single("devices/unlistable", unlistable).long_on(&["v2"]),
-    Scenario::single("devices/drift-and-fix", drift_and_fix).on(&["v1"]).long_on(&["v2"]),
+    Scenario::single("devices/drift-and-fix", drift_and_fix).long_on(&["v1", "v2"]),
 ];
 
 const HOOK: &str = r#".hooks.createRuntime = [{path: "/usr/local/bin/grant-device", env: ["PATH=/usr/sbin:/usr/bin"]}]"#;

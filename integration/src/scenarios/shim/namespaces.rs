@@ -11,7 +11,7 @@ pub const SCENARIOS: &[Scenario] = &[
         "containerd-2",
     ]),
     Scenario::fault("namespaces/init-exits-last", init_exits_last).on(&["v2"]).long_on(&["v1"]),
-    Scenario::regression("namespaces/user", user_namespace).on(&["containerd-2"]),
+    Scenario::regression("namespaces/user", user_namespace).long_on(&["containerd-2"]),
 ];
 
 /// The kernel does not end the children of a process that is not its namespace's init.
