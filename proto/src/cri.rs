@@ -73,27 +73,8 @@ impl Cri {
         self.command("StartContainer", &by_id(id)).await
     }
 
-    pub async fn stop_container(&self, id: &str, grace_seconds: i64) -> Result<(), Error> {
-        let request = StopContainerRequest {
-            container_id: id.to_owned(),
-            timeout: grace_seconds,
-            ..Default::default()
-        };
-        self.command("StopContainer", &request).await
-    }
-
     pub async fn remove_container(&self, id: &str) -> Result<(), Error> {
         self.command("RemoveContainer", &by_id(id)).await
-    }
-
-    /// The verbose status: `info["info"]` holds the pid and the OCI spec, as JSON.
-    pub async fn container_status(&self, id: &str) -> Result<ContainerStatusResponse, Error> {
-        let request = ContainerStatusRequest {
-            container_id: id.to_owned(),
-            verbose: true,
-            ..Default::default()
-        };
-        self.call("ContainerStatus", &request).await
     }
 
     pub async fn update_container(

@@ -19,6 +19,4 @@ pub use protobuf;
 /// What containerd sends to a shim whose handler has a custom runtime type.
 pub mod runtime_options {
     pub use crate::generated::runtime_options::Options;
-
-    pub const TYPE_URL: &str = "runtimeoptions.v1.Options";
 }
