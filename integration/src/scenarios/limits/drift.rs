@@ -8,7 +8,7 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("drift/prediction", prediction).on(&["v2"]).long_on(&["v1", "v2-252"]),
-    Scenario::single("drift/after-fix", after_fix).on(&["v2"]).long_on(&["v1", "v2-252"]),
+    Scenario::single("drift/after-fix", after_fix).long_on(&["v2", "v1", "v2-252"]),
     Scenario::single("drift/placement", placement).long_on(&["v2", "v1"]),
     Scenario::single("drift/fix-spares-memory", fix_spares_memory).long_on(&["v2"]),
 ];

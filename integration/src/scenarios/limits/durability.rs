@@ -7,11 +7,11 @@ use crate::task::{Bundle, Tasks};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("durability/every-resource", every_resource)
-        .on(&["v2", "v1"])
-        .long_on(&["v2-252"]),
+        .on(&["v2"])
+        .long_on(&["v1", "v2-252"]),
     Scenario::fault("durability/exact-quota", exact_quota).long_on(&["v2"]),
     Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),
-    Scenario::fault("durability/failed-update", failed_update).on(&["v2"]).long_on(&["v1"]),
+    Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),
     Scenario::fault("durability/missing-key", missing_key).long_on(&["v2"]),
     Scenario::single("durability/ignored-write", ignored_write).on(&["v1"]),
 ];

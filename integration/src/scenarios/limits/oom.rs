@@ -6,9 +6,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("oom/fast", fast).on(&["v2", "v1"]),
     Scenario::fault("oom/cgroup-gone", cgroup_gone).on(&["v2"]).long_on(&["v1"]),
     Scenario::fault("oom/no-kernel-log", no_kernel_log).long_on(&["v2", "v1"]),
-    Scenario::single("oom/plain-sigkill", plain_sigkill)
-        .on(&["v2"])
-        .long_on(&["v1", "containerd-2"]),
+    Scenario::single("oom/plain-sigkill", plain_sigkill).long_on(&["v2", "v1", "containerd-2"]),
     Scenario::single("oom/child-cgroup", child_cgroup).long_on(&["v2", "v1"]),
     Scenario::single("oom/whose-limit", whose_limit).long_on(&["v2", "v1"]),
 ];
