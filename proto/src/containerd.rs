@@ -1,5 +1,7 @@
 //! A client for containerd's own API.
 
+use std::time::Duration;
+
 use protobuf::Message;
 
 pub use crate::generated::containerd::{Any, Container, Runtime, Task, TaskStatus, Version};
@@ -15,6 +17,10 @@ const CONTAINERS: &str = "containerd.services.containers.v1.Containers";
 const NAMESPACES: &str = "containerd.services.namespaces.v1.Namespaces";
 const TASKS: &str = "containerd.services.tasks.v1.Tasks";
 const VERSION: &str = "containerd.services.version.v1.Version";
+
+/// containerd asks each task's shim in turn, so the time grows with the node, and with each shim
+/// that does not answer.
+const TASKS_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
 pub struct Containerd(pub Channel);
@@ -42,7 +48,8 @@ impl Containerd {
     }
 
     pub async fn tasks(&self, namespace: &str) -> Result<Vec<Task>, Error> {
-        Ok(self.list::<TaskList>(TASKS, Some(namespace)).await?.tasks)
+        let patient = Self(self.0.with_deadline(TASKS_DEADLINE));
+        Ok(patient.list::<TaskList>(TASKS, Some(namespace)).await?.tasks)
     }
 
     async fn list<M: Message>(&self, service: &str, namespace: Option<&str>) -> Result<M, Error> {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use cgward_proto::containerd::Containerd;
 use cgward_proto::cri::Id;
 use cgward_proto::grpc::{Channel, Code, Error, MAX_MESSAGE_BYTES};
 use h2::server::SendResponse;
@@ -14,6 +15,10 @@ async fn answer(mut request: Request<h2::RecvStream>, mut respond: SendResponse<
     let body = match request.uri().path() {
         "/test/Echo" => {
             assert_eq!(request.headers()["containerd-namespace"], "k8s.io");
+            sent
+        }
+        "/containerd.services.tasks.v1.Tasks/List" => {
+            tokio::time::sleep(BRIEF * 4).await;
             sent
         }
         "/test/Short" => sent.slice(..sent.len() - 1),
@@ -32,7 +37,7 @@ async fn answer(mut request: Request<h2::RecvStream>, mut respond: SendResponse<
     stream.send_trailers(ok).unwrap();
 }
 
-async fn call(method: &str, deadline: Duration) -> Result<String, Error> {
+async fn connect(deadline: Duration) -> Channel {
     let directory = tempfile::tempdir().unwrap();
     let socket = directory.path().join("socket");
     let listener = UnixListener::bind(&socket).unwrap();
@@ -43,12 +48,17 @@ async fn call(method: &str, deadline: Duration) -> Result<String, Error> {
             tokio::spawn(answer(request, respond));
         }
     });
-    let channel = Channel::connect(&socket).await?.with_deadline(deadline);
+    Channel::connect(&socket).await.unwrap().with_deadline(deadline)
+}
+
+async fn call(method: &str, deadline: Duration) -> Result<String, Error> {
+    let channel = connect(deadline).await;
     let request = Id { id: "abc".into(), ..Id::new() };
     Ok(channel.call::<Id>("test", method, Some("k8s.io"), &request).await?.id)
 }
 
 const AMPLE: Duration = Duration::from_secs(60);
+const BRIEF: Duration = Duration::from_millis(50);
 
 #[tokio::test]
 async fn a_message_makes_the_round_trip() {
@@ -66,6 +76,10 @@ async fn a_refusal_keeps_its_code_and_words() {
 async fn bad_answers_are_errors() {
     assert!(matches!(call("Short", AMPLE).await, Err(Error::Protocol(_))));
     assert!(matches!(call("Huge", AMPLE).await, Err(Error::TooLarge)));
-    let brief = Duration::from_millis(50);
-    assert!(matches!(call("Silent", brief).await, Err(Error::Deadline { .. })));
+    assert!(matches!(call("Silent", BRIEF).await, Err(Error::Deadline { .. })));
+}
+
+#[tokio::test]
+async fn the_list_of_tasks_may_take_longer_than_other_calls() {
+    assert_eq!(Containerd(connect(BRIEF).await).tasks("k8s.io").await.unwrap(), []);
 }
