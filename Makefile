@@ -23,7 +23,7 @@ test-all: setup
 
 # cgward against the stock shims: see docs/performance.md.
 bench: setup
-	./lab bench --stop --chart docs/performance.svg
+	./lab bench --stop
 
 # Each fuzz target for ten minutes.
 fuzz: setup

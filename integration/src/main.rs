@@ -42,6 +42,8 @@ enum Action {
     Demo,
     /// Measure the release build against the stock shims
     Bench(bench::Sizes),
+    /// Draw docs/performance.svg from the table in docs/performance.md
+    Chart,
     /// List the nodes and the scenarios
     List,
     /// Stop the guest
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Action::Sh { fresh, node, command } => shell(&node, &command.join(" "), fresh, release),
         Action::Demo => demo::run(release).map(|()| 0),
         Action::Bench(sizes) => bench::run(&sizes).map(|()| 0),
+        Action::Chart => bench::chart::draw().map(|()| 0),
         Action::Stop => Ok(0),
         Action::List => {
             list();

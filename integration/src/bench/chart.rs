@@ -1,12 +1,14 @@
-//! The ratios to the stock shim, as an SVG bar chart.
+//! The manual's table of results, as an SVG bar chart of the ratios to the stock shim.
 
 use std::fmt::Write;
+use std::fs;
 
-pub struct Bar {
-    pub measure: String,
-    pub ratio: f64,
-    pub target: f64,
-}
+use anyhow::{Result, ensure};
+
+use crate::cache::source_dir;
+
+const PAGE: &str = "../docs/performance.md";
+const CHART: &str = "../docs/performance.svg";
 
 const LABELS: f64 = 350.0;
 /// The width of a ratio of one.
@@ -15,12 +17,40 @@ const LONGEST: f64 = 1.3;
 const TOP: usize = 56;
 const ROW: usize = 26;
 
-pub fn svg(title: &str, bars: &[Bar]) -> String {
+#[derive(Debug, PartialEq)]
+struct Bar<'a> {
+    measure: &'a str,
+    ratio: f64,
+    target: f64,
+}
+
+impl<'a> Bar<'a> {
+    /// `None` for any line but a result with a target.
+    fn of(line: &'a str) -> Option<Self> {
+        let cells: Vec<_> = line.split('|').map(str::trim).collect();
+        let ["", measure, _, _, _, ratio, _, target, ""] = cells[..] else { return None };
+        let measure = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name);
+        Some(Self { measure, ratio: ratio.parse().ok()?, target: target.parse().ok()? })
+    }
+}
+
+pub fn draw() -> Result<()> {
+    Ok(fs::write(source_dir().join(CHART), of_the_page()?)?)
+}
+
+fn of_the_page() -> Result<String> {
+    let page = fs::read_to_string(source_dir().join(PAGE))?;
+    let bars: Vec<_> = page.lines().filter_map(Bar::of).collect();
+    ensure!(!bars.is_empty(), "{PAGE} has no results; put in the table that `make bench` prints");
+    Ok(svg(&bars))
+}
+
+fn svg(bars: &[Bar]) -> String {
     let (height, stock) = (TOP + ROW * bars.len() + 10, LABELS + UNIT);
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="10" y="20" font-weight="bold">{title}</text>
+<text x="10" y="20" font-weight="bold">cgward as a ratio to the stock shim of containerd 2.3</text>
 <text x="10" y="40" fill="#555">Shorter is better. A tick marks the target; an orange bar misses it.</text>
 <path d="M{stock} 46V{height}" stroke="#999" stroke-dasharray="3"/>
 <text x="{stock}" y="40" text-anchor="middle" fill="#555">stock</text>
@@ -40,4 +70,24 @@ pub fn svg(title: &str, bars: &[Bar]) -> String {
         );
     }
     svg + "</svg>\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::table::line;
+    use super::*;
+
+    #[test]
+    fn a_printed_row_is_a_bar_if_it_has_a_target() {
+        let samples = [vec![1.0], vec![4.0], vec![2.0]];
+        let bar = Bar { measure: "Exec", ratio: 0.25, target: 0.9 };
+        assert_eq!(Bar::of(&line("Exec, ms", Some(0.9), &samples)), Some(bar));
+        assert_eq!(Bar::of(&line("Threads", None, &samples)), None);
+    }
+
+    #[test]
+    fn the_chart_shows_the_manuals_table() {
+        let drawn = fs::read_to_string(source_dir().join(CHART)).unwrap();
+        assert!(drawn == of_the_page().unwrap(), "the table has changed; run `./lab chart`");
+    }
 }

@@ -4,8 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::kept_pod::KeptPod;
-use super::table::Table;
-use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds};
+use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table};
 use crate::cri::Runtime;
 use crate::task::Bundle;
 use crate::trial::Trial;
@@ -16,7 +15,7 @@ struct Running<'c> {
     shim: u32,
 }
 
-pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
+pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let connection = t.cri.connect()?;
     let parent = t.pod().prepare()?.parent;
     let handlers = SHIMS.map(|shim| shim.handler(sizes.runtime));
@@ -38,8 +37,8 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         shares[index].push(after - before);
         Ok(time)
     })?;
-    table.row("Pod lifecycle, ms", Some(0.75), &lives);
-    table.row("Of that, the CPU of containerd and systemd", None, &shares);
+    table::row("Pod lifecycle, ms", Some(0.75), &lives);
+    table::row("Of that, the CPU of containerd and systemd", None, &shares);
 
     let mut pods = Vec::new();
     for handler in &handlers {
@@ -51,17 +50,17 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         let time = milliseconds(|| pod.run_container().map(|started| id = started))?;
         connection.call(async |cri| cri.remove_container(&id).await).map(|()| time)
     })?;
-    table.row("Create and start in a running pod, ms", Some(1.0), &starts);
+    table::row("Create and start in a running pod, ms", Some(1.0), &starts);
 
     let with_own_share = |measure, target, count, call: &dyn Fn(&str) -> Result<()>| {
         let used = || interleave(1, &pods, |running| cpu_milliseconds(t, running.shim));
         let before = used()?;
         let times = interleave(count, &pods, |running| milliseconds(|| call(&running.container)))?;
-        table.row(measure, Some(target), &times);
+        table::row(measure, Some(target), &times);
         let each =
             |(after, before): (Vec<f64>, Vec<f64>)| vec![(after[0] - before[0]) / count as f64];
         let own: Vec<_> = used()?.into_iter().zip(before).map(each).collect();
-        table.row("Of that, the shim's own CPU (mean)", None, &own);
+        table::row("Of that, the shim's own CPU (mean)", None, &own);
         anyhow::Ok(())
     };
     with_own_share("Exec round trip, ms", 0.9, sizes.samples * 3, &|id| {
@@ -73,13 +72,13 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     let versions = interleave(sizes.samples * 20, &[()], |()| {
         milliseconds(|| connection.call(async |cri| cri.version().await).map(drop))
     })?;
-    table.row("The floor of a call: CRI's `Version`, ms", None, &versions);
+    table::row("The floor of a call: CRI's `Version`, ms", None, &versions);
     pods.iter().try_for_each(|running| running.pod.remove())?;
-    measure_floor(t, sizes, table)
+    measure_floor(t, sizes)
 }
 
 /// The runtime alone, timed inside the guest.
-fn measure_floor(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
+fn measure_floor(t: &Trial, sizes: &Sizes) -> Result<()> {
     let bare = json!({"root": {"path": "/lab/busybox"}, "linux": {"cgroupsPath": ":floor:c"}});
     let bundle = Bundle::with(t, "floor", "exec sleep 1000", bare)?;
     let program = match sizes.runtime {
@@ -103,7 +102,7 @@ fn measure_floor(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         lives.push(create + start + delete);
         execs.push(exec);
     }
-    table.row("The floor of a container: bare `create`, `start` and `delete`, ms", None, &[lives]);
-    table.row("The floor of an exec: bare `exec`, ms", None, &[execs]);
+    table::row("The floor of a container: bare `create`, `start` and `delete`, ms", None, &[lives]);
+    table::row("The floor of an exec: bare `exec`, ms", None, &[execs]);
     Ok(())
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::kept_pod::KeptPod;
-use super::table::Table;
-use super::{SHIMS, Sizes, Subject, checks, interleave};
+use super::{SHIMS, Sizes, Subject, checks, interleave, table};
 use crate::cri::{Connection, Runtime};
 use crate::trial::{MIB, Trial, in_parallel};
 
@@ -17,7 +16,7 @@ const DRIFT_ROUNDS: [usize; 2] = [2, 22];
 /// For the timers of the last calls to run out.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 
-pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
+pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let two_more = t.pod().runtime(Runtime::Crun).run()?;
     two_more.container().memory(64 * MIB).run()?;
     let connection = t.cri.connect()?;
@@ -26,7 +25,7 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         let added = in_parallel(3, SHIMS, |shim| Resident::run(t, &connection, shim))?;
         groups.iter_mut().zip(added).for_each(|(group, pod)| group.push(pod));
         if DRIFT_ROUNDS.contains(&round) {
-            checks::measure_drift(t, table)?;
+            checks::measure_drift(t)?;
         }
     }
     two_more.remove()?;
@@ -34,13 +33,13 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         groups.iter().map(|group| group.iter().map(read).collect()).collect()
     };
     let pods = sizes.pods;
-    table.row(
+    table::row(
         &format!("PSS per pod, of {pods} pods, KiB"),
         Some(0.2),
         &each(&|pod| pod.sum("smaps_rollup", "Pss"))?,
     );
-    table.row("Of that, private", None, &each(&|pod| pod.sum("smaps_rollup", "Pss_Anon"))?);
-    table.row("Threads", None, &each(&|pod| pod.sum("status", "Threads"))?);
+    table::row("Of that, private", None, &each(&|pod| pod.sum("smaps_rollup", "Pss_Anon"))?);
+    table::row("Threads", None, &each(&|pod| pod.sum("status", "Threads"))?);
 
     let used: Vec<_> = groups.iter().filter_map(|group| group.first()).collect();
     interleave(sizes.execs, &used, |pod| {
@@ -50,7 +49,7 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
         })
     })?;
     let after = interleave(1, &used, |pod| pod.sum("smaps_rollup", "Pss"))?;
-    table.row(&format!("PSS after {} execs and stats calls, KiB", sizes.execs), Some(0.2), &after);
+    table::row(&format!("PSS after {} execs and stats calls, KiB", sizes.execs), Some(0.2), &after);
 
     let switches = || each(&|pod| pod.sum("task/*/status", "voluntary_ctxt_switches"));
     sleep(SETTLING_TIME);
@@ -60,7 +59,7 @@ pub fn measure(t: &Trial, sizes: &Sizes, table: &Table) -> Result<()> {
     for (after, before) in wake_ups.iter_mut().flatten().zip(before.iter().flatten()) {
         *after -= before;
     }
-    table.row(&format!("Wake-ups in {} idle seconds", sizes.idle), None, &wake_ups);
+    table::row(&format!("Wake-ups in {} idle seconds", sizes.idle), None, &wake_ups);
     Ok(())
 }
 

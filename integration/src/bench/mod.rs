@@ -1,7 +1,7 @@
 //! cgward against the stock shims of containerd 2.3 and 1.7: one guest, one boot, one containerd,
 //! one runc, and each measure taken from the three in turn.
 
-mod chart;
+pub mod chart;
 mod checks;
 mod kept_pod;
 mod latency;
@@ -9,14 +9,12 @@ mod memory;
 mod output;
 mod table;
 
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use self::table::Table;
 use crate::cri::{Runtime, Shim};
-use crate::machine::{Ingredients, Machine, kvm_is_usable};
+use crate::machine::{Ingredients, Machine};
 use crate::nodes;
 use crate::product::Product;
 use crate::trial::Trial;
@@ -41,9 +39,6 @@ pub struct Sizes {
     /// Take only these measures (repeatable)
     #[arg(long, value_enum)]
     only: Vec<Part>,
-    /// Write a chart of the ratios to this SVG file
-    #[arg(long, value_name = "FILE")]
-    chart: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -86,24 +81,19 @@ pub fn run(sizes: &Sizes) -> Result<()> {
     t.sh(include_str!("../../guest/tools/both-stock-shims.sh"))?;
     t.wait_for_containerd()?;
 
-    let table = Table::begin(SHIMS.map(|shim| shim.name));
+    table::begin(SHIMS.map(|shim| shim.name));
     let wanted = |part| sizes.only.is_empty() || sizes.only.contains(&part);
     if wanted(Part::Latency) {
-        latency::measure(&t, sizes, &table)?;
+        latency::measure(&t, sizes)?;
     }
     if wanted(Part::Checks) {
-        checks::measure_shim(&t, sizes, &table)?;
+        checks::measure_shim(&t, sizes)?;
     }
     if wanted(Part::Output) {
-        output::measure(&t, &table)?;
+        output::measure(&t)?;
     }
     if wanted(Part::Memory) {
-        memory::measure(&t, sizes, &table)?;
-    }
-    if let Some(path) = &sizes.chart {
-        let how = if kvm_is_usable() { "under KVM" } else { "emulated" };
-        let title = format!("cgward as a ratio to the stock shim of containerd 2.3 ({how})");
-        std::fs::write(path, chart::svg(&title, &table.into_bars()))?;
+        memory::measure(&t, sizes)?;
     }
     Ok(())
 }
@@ -131,7 +121,10 @@ fn milliseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 
 /// User and system time of a process itself, without its children.
 fn cpu_milliseconds(t: &Trial, pid: u32) -> Result<f64> {
-    let stat = t.read(format!("/proc/{pid}/stat"))?;
+    cpu_in(&t.read(format!("/proc/{pid}/stat"))?)
+}
+
+fn cpu_in(stat: &str) -> Result<f64> {
     let fields = stat.rsplit_once(") ").context("no name in stat")?.1.split(' ');
     fields.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? * 10.0)).sum()
 }

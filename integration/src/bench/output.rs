@@ -3,15 +3,14 @@
 use anyhow::Result;
 use containerd_shim_protos::api::CreateTaskRequest;
 
-use super::table::Table;
-use super::{SHIMS, cpu_milliseconds, interleave};
+use super::{SHIMS, cpu_milliseconds, interleave, table};
 use crate::task::{Bundle, Tasks};
 use crate::trial::Trial;
 
 const OUTPUT_MIB: u32 = 256;
 
 /// Read by `cat`: containerd would spend far longer on the log than either shim does.
-pub fn measure(t: &Trial, table: &Table) -> Result<()> {
+pub fn measure(t: &Trial) -> Result<()> {
     let mut runs = 0;
     let samples = interleave(5, &SHIMS, |shim| {
         runs += 1;
@@ -31,6 +30,6 @@ pub fn measure(t: &Trial, table: &Table) -> Result<()> {
         tasks.shut_down();
         Ok(spent * 1024.0 / f64::from(OUTPUT_MIB))
     })?;
-    table.row("Shim CPU per GiB of output, ms", Some(0.5), &samples);
+    table::row("Shim CPU per GiB of output, ms", Some(0.5), &samples);
     Ok(())
 }

@@ -1,39 +1,25 @@
 //! The results, printed row by row as they come.
 
-use std::cell::RefCell;
+pub fn begin([ours, new, old]: [&str; 3]) {
+    println!(
+        "| Measure: median (least to p95) | {ours} | {new} | {old} | To {new} | To {old} | Target |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+}
 
-use super::chart::Bar;
+/// One list of samples for each shim; a single list is a figure that involves none. The `target` is
+/// for the ratio to the newer stock shim.
+pub fn row(measure: &str, target: Option<f64>, samples: &[Vec<f64>]) {
+    println!("{}", line(measure, target, samples));
+}
 
-pub struct Table(RefCell<Vec<Bar>>);
-
-impl Table {
-    pub fn begin([ours, new, old]: [&str; 3]) -> Self {
-        println!(
-            "| Measure: median (least to p95) | {ours} | {new} | {old} | To {new} | To {old} | Target |"
-        );
-        println!("|---|--:|--:|--:|--:|--:|--:|");
-        Self(RefCell::default())
-    }
-
-    /// One list of samples for each shim; a single list is a figure that involves none. A row with a
-    /// `target`, for its ratio to the newer stock shim, goes in the chart.
-    pub fn row(&self, measure: &str, target: Option<f64>, samples: &[Vec<f64>]) {
-        let medians: Vec<_> = samples.iter().map(|samples| percentile(samples, 50)).collect();
-        let ratios = medians.iter().skip(1).map(|stock| format!("{:.2}", medians[0] / stock));
-        let mut cells: Vec<_> =
-            samples.iter().map(|samples| summary(samples)).chain(ratios).collect();
-        cells.resize(5, String::new());
-        cells.push(target.map(|target| format!("{target:.2}")).unwrap_or_default());
-        println!("| {measure} | {} |", cells.join(" | ").replace("NaN", ""));
-        if let (Some(target), [ours, stock, ..]) = (target, &medians[..]) {
-            let measure = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name).into();
-            self.0.borrow_mut().push(Bar { measure, ratio: ours / stock, target });
-        }
-    }
-
-    pub fn into_bars(self) -> Vec<Bar> {
-        self.0.into_inner()
-    }
+pub(super) fn line(measure: &str, target: Option<f64>, samples: &[Vec<f64>]) -> String {
+    let medians: Vec<_> = samples.iter().map(|samples| percentile(samples, 50)).collect();
+    let ratios = medians.iter().skip(1).map(|stock| format!("{:.2}", medians[0] / stock));
+    let mut cells: Vec<_> = samples.iter().map(|samples| summary(samples)).chain(ratios).collect();
+    cells.resize(5, String::new());
+    cells.push(target.map(|target| format!("{target:.2}")).unwrap_or_default());
+    format!("| {measure} | {} |", cells.join(" | ").replace("NaN", ""))
 }
 
 fn summary(samples: &[f64]) -> String {

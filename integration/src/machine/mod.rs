@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use self::image::Ingredients;
-pub use self::qemu::kvm_is_usable;
 use self::qemu::{Qemu, Start};
 use crate::cache;
 use crate::guest::Guest;

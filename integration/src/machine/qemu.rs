@@ -30,7 +30,7 @@ pub enum Start {
 }
 
 /// Some sandboxes offer a `/dev/kvm` that hangs a Linux guest. Their CPUs lack these flags.
-pub fn kvm_is_usable() -> bool {
+fn kvm_is_usable() -> bool {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     env::var_os("CGWARD_LAB_EMULATE").is_none()
         && cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
