@@ -10,7 +10,7 @@ use crate::cache::source_dir;
 const PAGE: &str = "../docs/performance.md";
 const CHART: &str = "../docs/performance.svg";
 
-const LABELS: f64 = 350.0;
+const LABELS: f64 = 370.0;
 /// The width of a ratio of one.
 const UNIT: f64 = 300.0;
 const LONGEST: f64 = 1.3;
@@ -59,14 +59,14 @@ fn svg(bars: &[Bar]) -> String {
     for (index, Bar { measure, ratio, target }) in bars.iter().enumerate() {
         let (y, width) = (TOP + ROW * index, ratio.min(LONGEST) * UNIT);
         let colour = if ratio <= target { "#2b7bba" } else { "#e08a1e" };
-        let (line, tick, label) = (y + 13, LABELS + target * UNIT, LABELS - 8.0);
-        let figure = (LABELS + width).max(tick) + 6.0;
+        let (line, tick) = (y + 13, LABELS + target * UNIT);
+        let (label, figure) = (LABELS - 48.0, LABELS - 8.0);
         let _ = writeln!(
             svg,
             r##"<text x="{label}" y="{line}" text-anchor="end">{measure}</text>
 <rect x="{LABELS}" y="{y}" width="{width:.0}" height="18" fill="{colour}"/>
 <path d="M{tick:.0} {y}v18" stroke="#000" stroke-width="2"/>
-<text x="{figure:.0}" y="{line}">{ratio:.2}</text>"##
+<text x="{figure}" y="{line}" text-anchor="end" font-weight="bold">{ratio:.2}</text>"##
         );
     }
     svg + "</svg>\n"
