@@ -59,7 +59,13 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
         for (index, path) in config.files.iter().enumerate() {
             said = said.replace(&*copy(index).to_string_lossy(), &path.to_string_lossy());
         }
-        return Err(refusal(format!("containerd rejects the configuration: {said}"), remedy));
+        // containerd may give a line without its file.
+        let files: Vec<_> = config.files.iter().map(|path| path.to_string_lossy()).collect();
+        let files = files.join(", ");
+        return Err(refusal(
+            format!("containerd rejects the configuration in {files}: {said}"),
+            remedy,
+        ));
     }
     let Some(handler) = handler.and_then(|name| config.handlers.get(name)) else { return Ok(()) };
     let dump = toml::meaning(&String::from_utf8_lossy(&output.stdout)).unwrap_or_default();
