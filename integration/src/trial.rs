@@ -112,20 +112,25 @@ impl Trial {
 
     /// No process, mount, socket, cgroup, unit or state of any container or shim remains.
     pub fn ensure_nothing_left(&self) -> Result<()> {
-        self.ensure_no_leftovers(&[])
+        self.ensure_no_leftovers(&[], "")
     }
 
     /// No mount, cgroup, unit or state of this container remains.
     pub fn ensure_nothing_left_of(&self, id: &str) -> Result<()> {
-        self.ensure_no_leftovers(&[id])
+        self.ensure_nothing_left_but(id, "")
     }
 
-    fn ensure_no_leftovers(&self, id: &[&str]) -> Result<()> {
+    /// The same, except for one line of what `leftovers.sh` lists.
+    pub fn ensure_nothing_left_but(&self, id: &str, allowed: &str) -> Result<()> {
+        self.ensure_no_leftovers(&[id], allowed)
+    }
+
+    fn ensure_no_leftovers(&self, id: &[&str], allowed: &str) -> Result<()> {
         let mut left = String::new();
         // A shim exits, and systemd collects a scope, a moment after the call that ends them.
         let gone = wait_for(Duration::from_secs(30), "nothing is left", || {
             left = self.sh_with(include_str!("../guest/tools/leftovers.sh"), id)?;
-            Ok(left.is_empty())
+            Ok(left.is_empty() || left == allowed)
         });
         gone.with_context(|| format!("left behind:\n{left}"))
     }

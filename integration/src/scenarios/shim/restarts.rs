@@ -92,7 +92,10 @@ fn during_create(t: &Trial) -> Result<()> {
     t.sh("rm /tmp/hang-create")?;
     start_containerd(t)?;
 
-    t.ensure_nothing_left_of(&member.id)?;
+    // containerd 1.6 keeps the bundle of a task that it cannot find for as long as the shim lives.
+    let bundle =
+        format!("state: /run/containerd/io.containerd.runtime.v2.task/k8s.io/{}", member.id);
+    t.ensure_nothing_left_but(&member.id, if t.node.name == "v1" { &bundle } else { "" })?;
     ensure_in_service(&pod, &app, pid)?;
     t.cri.crictl(&["rmp", "--all", "--force"])?;
     t.ensure_nothing_left()
