@@ -32,7 +32,8 @@ pub fn served(node: &Node) -> Verdict {
         report(Status::Fail, handler, trouble, &where_it_counts(node));
     }
     for handler in node.containerd.unimported.iter().filter(is_gone) {
-        let remedy = format!("add it to `imports` in {}", node.containerd.config_path.display());
+        let root_file = node.containerd.config_path.display();
+        let remedy = format!("add it, by its absolute path, to `imports` in {root_file}");
         report(Status::Fail, handler, "is in a file that nothing imports".to_owned(), &remedy);
     }
     for handler in running.all.iter().filter(is_gone) {

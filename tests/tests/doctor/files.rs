@@ -109,6 +109,21 @@ fn later_releases_of_containerd_1_refuse_version_3() {
 }
 
 #[test]
+fn early_releases_of_containerd_1_do_not_look_for_a_pattern_beside_the_file() {
+    let node = Sysroot::kubeadm();
+    node.replace(CONTAINERD, "version = 2", "version = 2\nimports = ['conf.d/*.toml']");
+    let mirror = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry]\nconfig_path = '/c'";
+    node.write("/etc/containerd/conf.d/mirror.toml", mirror);
+    let doctor = |version| node.run(&format!("doctor --containerd-version {version}"));
+    for (blind, seeing) in [("1.6.20", "1.6.30"), ("1.7.15", "1.7.16")] {
+        doctor(blind).expect_healthy();
+        doctor(seeing).expect("driver-agreement", "fail", &["mirror.toml"]);
+    }
+    node.replace(CONTAINERD, "*.toml", "mirror.toml");
+    doctor("1.6.20").expect("driver-agreement", "fail", &["mirror.toml"]);
+}
+
+#[test]
 fn containerd_1_judges_every_file_by_the_last_version() {
     let node = Sysroot::kubeadm();
     node.replace(CONTAINERD, "version = 2", "version = 3\nimports = ['more.toml']");

@@ -105,8 +105,10 @@ fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, T
         };
         let here = tree.at(&["imports"]).and_then(|imports| imports.origin.clone());
         for import in tree.texts("imports") {
-            let import = clean(&path.with_file_name("").join(import));
-            let is_pattern = import.to_string_lossy().contains('*');
+            let is_pattern = import.contains('*');
+            let is_from_top = is_pattern && globs_in_working_directory(containerd);
+            let base = if is_from_top { "/".into() } else { path.with_file_name("") };
+            let import = clean(&base.join(import));
             let paths = if is_pattern { root.glob(&import)? } else { vec![import] };
             pending.extend(paths.into_iter().map(|path| (path, here.clone())));
         }
@@ -117,6 +119,11 @@ fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, T
         loaded.push((path, tree));
     }
     Ok(loaded)
+}
+
+/// These releases match a relative pattern from where they run, which for a service is `/`.
+fn globs_in_working_directory(containerd: Version) -> bool {
+    containerd < Version(1, 6, 29) || (Version(1, 7, 0)..Version(1, 7, 16)).contains(&containerd)
 }
 
 /// Removes `..` without looking at the disk, as Go does.
