@@ -23,9 +23,8 @@ const HANDLERS: &str = r#"
   runtime_type = "io.containerd.cgward.v2"
   options = { ConfigPath = "/etc/file.toml" }
 [RUNTIMES.lost]
-  runtime_type = "io.containerd.runc.v2"
-  runtime_path = "/usr/local/bin/containerd-shim-cgward-v2"
-  options = { ShimCgroup = "/absent" }
+  runtime_type = "io.containerd.cgward.v2"
+  options = { ConfigPath = "/etc/lost.toml" }
 "#;
 
 fn options(t: &Trial) -> Result<()> {
@@ -36,19 +35,22 @@ fn options(t: &Trial) -> Result<()> {
         "/etc/file.toml",
         "root = '/run/file'\r\nshim_cgroup = '/shims'\r\nsystemd_cgroup = true",
     )?;
+    t.write("/etc/lost.toml", "ShimCgroup = '/absent'")?;
     let hierarchy = if t.node.cgroup_v2 { "" } else { "memory" };
     t.sh(format!("mkdir /sys/fs/cgroup/{hierarchy}/shims; systemctl restart containerd"))?;
     t.wait_for_containerd()?;
 
-    // containerd 1.6 drops the inline options of a custom type.
-    let has_inline = !t.sh("containerd --version")?.contains(" 1.6.");
+    // containerd 1.6.20 ignores `runtime_path`, and drops the inline options of a custom type.
+    let has_all_forms = !t.sh("containerd --version")?.contains(" 1.6.");
     let handlers =
-        ["typed", "file", "inline"].into_iter().filter(|name| has_inline || *name != "inline");
+        ["typed", "file", "inline"].into_iter().filter(|name| has_all_forms || *name == "file");
     in_parallel(2, handlers, |handler| {
         let pod = t.pod().handler(handler).run()?;
         let app = pod.container().run()?;
         t.sh(format!("test -d /run/{handler}/k8s.io/{}", app.id)).context("Root is ignored")?;
         let shim = pod.shim_pid()?;
+        let program = t.sh(format!("readlink /proc/{shim}/exe"))?;
+        ensure!(program.ends_with("shim-cgward-v2"), "the handler {handler} runs {program}");
         ensure_eq("the shim's cgroup", Cgroup::of_process(t, shim)?.path.as_str(), "/shims")?;
         let score =
             |pid: &str| anyhow::Ok(t.sh(format!("cat /proc/{pid}/oom_score_adj"))?.parse::<i32>()?);
