@@ -26,17 +26,18 @@ impl<'t> EventLog<'t> {
     /// Waits for the container's deletion, then gives each of its events as a topic, an exec's id
     /// and a non-zero exit code, such as `exit probe 3`.
     pub fn of(&self, id: &str) -> Result<Vec<String>> {
-        let mut events = Vec::new();
+        self.until(id, |event| event.starts_with("delete"))
+    }
+
+    /// The container's events so far, once one of them is `awaited`.
+    pub fn until(&self, id: &str, awaited: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let mut events: Vec<String> = Vec::new();
         let mut heard = String::new();
-        wait_for(
-            Duration::from_secs(20),
-            &format!("containerd hears of the deletion of {id}"),
-            || {
-                heard = self.0.read(FILE)?;
-                events = heard.lines().filter_map(|line| summarize(line, id)).collect();
-                Ok(events.iter().any(|event| event.starts_with("delete")))
-            },
-        )
+        wait_for(Duration::from_secs(20), &format!("containerd hears the event of {id}"), || {
+            heard = self.0.read(FILE)?;
+            events = heard.lines().filter_map(|line| summarize(line, id)).collect();
+            Ok(events.iter().any(|event| awaited(event)))
+        })
         .context(heard)?;
         Ok(events)
     }

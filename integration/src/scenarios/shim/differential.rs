@@ -20,10 +20,11 @@ pub const SCENARIOS: &[Scenario] = &[
 const SHIMS: [Shim; 2] = [Shim::Stock, Shim::Cgward];
 
 /// Where cgward means to differ, with its answer. docs/shim.md gives the reasons.
-const DIFFERENCES: [(&str, &str); 3] = [
+const DIFFERENCES: [(&str, &str); 4] = [
     ("pids when stopped", "1"),
     ("create again", "ALREADY_EXISTS"),
     ("start of a running exec", "UNKNOWN"),
+    ("start of an exec after the exit", "FAILED_PRECONDITION"),
 ];
 
 /// What was asked, and the answer or the error code.
@@ -53,6 +54,18 @@ fn calls(t: &Trial) -> Result<()> {
     t.ensure_nothing_left()
 }
 
+/// `Wait`. The stock shim answers it before it queues the exit's event, which the event of the next
+/// call may overtake: that shim is given the time. cgward has to keep the order without it.
+fn exit_of(shim: Shim, tasks: &Tasks, events: &EventLog, id: &str, exec: &str) -> Result<u32> {
+    let code = tasks.wait(id, exec)?;
+    if shim == Shim::Stock {
+        let exit =
+            if exec.is_empty() { format!("exit {code}") } else { format!("exit {exec} {code}") };
+        events.until(id, |event| event == exit)?;
+    }
+    Ok(code)
+}
+
 fn converse(t: &Trial, shim: Shim, events: &EventLog) -> Result<Transcript> {
     let script = "trap 'exit 7' TERM; sleep 100000 & echo ready; wait";
     let bundle = Bundle::new(t, &format!("{shim}-main"), script)?;
@@ -60,8 +73,10 @@ fn converse(t: &Trial, shim: Shim, events: &EventLog) -> Result<Transcript> {
     let mut log = Transcript::default();
     before_it_runs(&tasks, &bundle, &mut log);
     wait_for_file(t, &bundle.file("output"), "ready")?;
-    with_execs(shim, &tasks, &bundle.id, &mut log);
+    with_execs(shim, &tasks, events, &bundle.id, &mut log)?;
     while_it_runs(&tasks, &bundle.id, &mut log);
+    log.add("kill", tasks.kill(&bundle.id, "", 15, false));
+    log.add("exit", Ok(exit_of(shim, &tasks, events, &bundle.id, "")?));
     after_it_exits(&tasks, &bundle.id, &mut log);
     log.add("events", Ok(events.of(&bundle.id)?));
     other_endings(t, shim, &tasks, events, &mut log)?;
@@ -86,7 +101,13 @@ fn before_it_runs(tasks: &Tasks, bundle: &Bundle, log: &mut Transcript) {
     log.add("start", tasks.start(id, "").map(|pid| pid > 0));
 }
 
-fn with_execs(shim: Shim, tasks: &Tasks, id: &str, log: &mut Transcript) {
+fn with_execs(
+    shim: Shim,
+    tasks: &Tasks,
+    events: &EventLog,
+    id: &str,
+    log: &mut Transcript,
+) -> Result<()> {
     log.add("state of no exec", tasks.status(id, "none"));
     log.add("kill of no exec", tasks.kill(id, "none", 9, false));
     log.add("exec", tasks.add_exec(&exec_request(id, "long", SLEEP)));
@@ -109,14 +130,14 @@ fn with_execs(shim: Shim, tasks: &Tasks, id: &str, log: &mut Transcript) {
     log.add("resume", tasks.resume(id));
     log.add("resize without a terminal", tasks.resize(id, "long", 80, 24));
     log.add("kill of an exec", tasks.kill(id, "long", 40, false));
-    log.add("exit of a killed exec", tasks.wait(id, "long"));
+    log.add("exit of a killed exec", Ok(exit_of(shim, tasks, events, id, "long")?));
     log.add("kill of a finished exec", tasks.kill(id, "long", 9, false));
     log.add("delete of an exec", tasks.delete(id, "long"));
     log.add("delete of a deleted exec", tasks.delete(id, "long"));
 
     log.add("short exec", tasks.add_exec(&exec_request(id, "short", "exit 3")));
     log.add("start of a short exec", tasks.start(id, "short").map(drop));
-    log.add("exit of a short exec", tasks.wait(id, "short"));
+    log.add("exit of a short exec", Ok(exit_of(shim, tasks, events, id, "short")?));
     log.add("delete of a short exec", tasks.delete(id, "short"));
 
     let mut missing = exec_request(id, "missing", "");
@@ -124,6 +145,7 @@ fn with_execs(shim: Shim, tasks: &Tasks, id: &str, log: &mut Transcript) {
     log.add("exec of no program", tasks.add_exec(&missing));
     log.add("start of no program", tasks.start(id, "missing"));
     log.add("delete of an exec that never ran", tasks.delete(id, "missing"));
+    Ok(())
 }
 
 fn while_it_runs(tasks: &Tasks, id: &str, log: &mut Transcript) {
@@ -146,8 +168,6 @@ fn while_it_runs(tasks: &Tasks, id: &str, log: &mut Transcript) {
 }
 
 fn after_it_exits(tasks: &Tasks, id: &str, log: &mut Transcript) {
-    log.add("kill", tasks.kill(id, "", 15, false));
-    log.add("exit", tasks.wait(id, ""));
     log.add("exit, asked again", tasks.wait(id, ""));
     let stopped = tasks.state(id, "").map(|s| (s.status, s.exit_status, s.exited_at.seconds > 0));
     log.add("state when stopped", stopped);
@@ -171,7 +191,9 @@ fn other_endings(
     log: &mut Transcript,
 ) -> Result<()> {
     let brief = Bundle::new(t, &format!("{shim}-brief"), "exit 4")?;
-    log.add("a container that exits at once", tasks.complete(&brief.request()));
+    tasks.run(&brief.request())?;
+    exit_of(shim, tasks, events, &brief.id, "")?;
+    log.add("a container that exits at once", tasks.delete(&brief.id, ""));
     log.add("its events", Ok(events.of(&brief.id)?));
 
     let no_program = json!({"process": {"args": ["/none"]}});
