@@ -135,7 +135,9 @@ fn leftovers(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     t.sh(r#"systemd-run --quiet --scope --unit=cri-containerd-lost sh -c 'sleep 1000 >/dev/null 2>&1 &'
         mkdir /run/lost; cd /run/lost; echo '{}' >config.json; : >log
-        containerd-shim-runc-v2 -namespace k8s.io -id lost -address /run/containerd/containerd.sock start </dev/null
+        # The shim of 2.3 takes the address from here, not from the flag.
+        export GRPC_ADDRESS=/run/containerd/containerd.sock
+        containerd-shim-runc-v2 -namespace k8s.io -id lost -address $GRPC_ADDRESS start </dev/null
         mv /usr/local/bin/containerd-shim-cgward-v2 /usr/local/bin/moved"#)?;
     let pid = t.sh("pgrep -f '^[^ ]*containerd-shim-runc-v2 .*-id lost'")?;
     let report = t.cgward("doctor")?;
