@@ -132,7 +132,16 @@ fn no_systemd(t: &Trial) -> Result<()> {
 }
 
 fn leftovers(t: &Trial) -> Result<()> {
-    let pod = t.pod().run()?;
+    let (pod, stock) = (t.pod().run()?, t.pod().shim(Shim::Stock).run()?);
+    // The shim started by hand below stands for these only if they bear the same flags.
+    for pod in [&pod, &stock] {
+        let line = t.read(format!("/proc/{}/cmdline", pod.shim_pid()?))?.replace('\0', " ");
+        let id = format!("-id {}", pod.id);
+        for flag in ["-namespace k8s.io", &id, "-address /run/containerd/containerd.sock"] {
+            ensure!(line.contains(flag), "no {flag} in {line}");
+        }
+    }
+    stock.remove()?;
     t.sh(r#"systemd-run --quiet --scope --unit=cri-containerd-lost sh -c 'sleep 1000 >/dev/null 2>&1 &'
         mkdir /run/lost; cd /run/lost; echo '{}' >config.json; : >log
         # The shim of 2.3 takes the address from here, not from the flag.
