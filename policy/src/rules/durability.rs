@@ -111,6 +111,8 @@ pub struct Review {
 pub fn review(unit: &Unit, limits: &[Limit], node: &Node, nested: bool) -> Review {
     let suits = |unit: &Unit, limit: &Limit| match unit.rewrite(limit, node) {
         Rewrite::To(outer) if nested => !(is_upper_bound(limit) && outer.is_below(&limit.value)),
+        // As with systemd's default for `TasksMax`, which may well be the tighter.
+        Rewrite::Unknown if nested => !is_upper_bound(limit),
         _ => nested || unit.keeps(limit, node),
     };
     let mut review = Review::default();

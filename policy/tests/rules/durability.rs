@@ -100,6 +100,18 @@ fn above_a_sub_cgroup_the_unit_must_only_not_be_tighter() {
 }
 
 #[test]
+fn above_a_sub_cgroup_a_bound_that_the_files_do_not_show_is_replaced() {
+    let bench = Bench::new(V2, 252);
+    let wanted =
+        limits(&bench, &[("pids.max", "5000"), ("memory.max", "1G"), ("memory.low", "8M")]);
+    let saved = unit(&[("10-site.conf", "MemoryMax=5%\nMemoryLow=1%")]);
+    assert_eq!(
+        review(&saved, &wanted, &bench.node, true).tell,
+        [("TasksMax", Setting::Number(5000)), ("MemoryMax", Setting::Number(1 << 30))]
+    );
+}
+
+#[test]
 fn a_key_that_cannot_work_is_refused_by_name() {
     let mut bench = Bench::new(V2, 257);
     bench.tree.lacking.insert("memory.zswap.max".into());

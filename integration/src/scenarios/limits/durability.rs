@@ -12,6 +12,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("durability/exact-quota", exact_quota).long_on(&["v2"]),
     Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),
     Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),
+    Scenario::fault("durability/tasks-above-the-default", tasks_above_the_default)
+        .long_on(&["v2", "v2-252"]),
     Scenario::fault("durability/missing-key", missing_key).long_on(&["v2"]),
     Scenario::single("durability/ignored-write", ignored_write).on(&["v1"]),
 ];
@@ -126,6 +128,17 @@ fn failed_update(t: &Trial) -> Result<()> {
     ensure_unchanged(t, &before, &cgroup, "after the shake")?;
     app.update(json!({"cpu_quota": 60_000}))?;
     ensure_eq("the pair after a good update", cgroup.cpu()?, (60_000, 100_000))
+}
+
+/// crun writes `pids.max` below the scope, which systemd gives `DefaultTasksMax` unless it is told.
+fn tasks_above_the_default(t: &Trial) -> Result<()> {
+    let default: u64 = t.sh("systemctl show --value --property DefaultTasksMax")?.parse()?;
+    let asked = (default + 1000).to_string();
+    let pod = t.pod().runtime(Runtime::Crun).run()?;
+    let app = pod.container().resources(json!({"unified": {"pids.max": asked}})).run()?;
+    pod.shake()?;
+    ensure_eq("pids.max", &app.cgroup()?.read("pids.max")?, &asked)?;
+    ensure_eq("the scope's TasksMax", app.unit_property("TasksMax")?, asked)
 }
 
 fn missing_key(t: &Trial) -> Result<()> {
