@@ -36,7 +36,7 @@ fn plan(spec: &Spec, node: &Node) -> Result<Plan, Refusal> {
     let mut names = placement.location.iter().flat_map(|location| location.path.split('/'));
     assert!(!names.any(|name| name == ".."), "{placement:?} leaves its parent");
     let resources = spec.resources.typed().unwrap_or_default();
-    let site = Site { node, tree: &Tree::default(), placement: &placement };
+    let site = Site { node, tree: &Tree::default(), placement: &placement, runtime_is_crun: false };
     let plan = Plan::for_create(&resources, &spec.annotated_properties, site, &mut judge)?;
     let updated = plan.for_update(&resources, site, &mut judge)?;
     assert_eq!(updated.files(), plan.files(), "sending the same resources again changed them");

@@ -34,6 +34,8 @@ pub struct Site<'a> {
     pub node: &'a Node,
     pub tree: &'a Tree,
     pub placement: &'a Placement,
+    /// Changes only how the runtime is told, never what the files are to hold.
+    pub runtime_is_crun: bool,
 }
 
 impl Plan {
@@ -108,7 +110,18 @@ impl Plan {
         let rounds = site.placement.driver == Driver::Systemd && judge.enforces(Rule::CpuBandwidth);
         let handed =
             if rounds && target.is_legal() { target.safe_to_round(site.ceiling()) } else { target };
-        plan.edits.bandwidth = (handed != asked).then_some(handed);
+        let quota = resources.cpu().as_ref().and_then(|cpu| cpu.quota());
+        let trips_crun = site.runtime_is_crun
+            && quota.is_some_and(i64::is_negative)
+            && judge.enforces(Rule::CpuBandwidth);
+        if handed != asked || trips_crun {
+            // Older crun fails on a quota of -1, or takes it for 1%. Only runc needs one, to lift
+            // a quota that it remembers and would write again.
+            let old = earlier.and_then(|earlier| limit::bandwidth(&earlier.limits));
+            let must_lift = !site.runtime_is_crun && old.is_some_and(Bandwidth::is_limited);
+            plan.edits.bandwidth = Some(handed);
+            plan.edits.omits_bandwidth = !handed.is_limited() && !must_lift;
+        }
 
         for limit in &mut plan.limits {
             match limit.value {

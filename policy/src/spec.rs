@@ -84,6 +84,8 @@ impl Spec {
 pub struct Edits {
     pub cgroups_path: Option<String>,
     pub bandwidth: Option<Bandwidth>,
+    /// The pair has no quota, and its fields are taken out rather than set to say so.
+    pub omits_bandwidth: bool,
     pub burst: Option<u64>,
     /// Given to the unit as it is created, before any hook has run.
     pub properties: Vec<(&'static str, u64)>,
@@ -120,8 +122,13 @@ impl Edits {
     /// A value is changed wherever it was asked: as a field, as a `unified` key, or both.
     pub fn apply_to_resources(&self, mut resources: Resources) -> Resources {
         if let Some(pair) = self.bandwidth {
-            resources.set("cpu", "quota", json!(i64::try_from(pair.quota).unwrap_or(-1)));
-            resources.set("cpu", "period", json!(pair.period));
+            if self.omits_bandwidth {
+                resources.remove("cpu", "quota");
+                resources.remove("cpu", "period");
+            } else {
+                resources.set("cpu", "quota", json!(i64::try_from(pair.quota).unwrap_or(-1)));
+                resources.set("cpu", "period", json!(pair.period));
+            }
             resources.replace(
                 "unified",
                 "cpu.max",
@@ -221,6 +228,12 @@ impl Resources {
             Some(Json::Object(fields)) => fields.insert(field.to_owned(), value),
             _ => self.0.insert(group.to_owned(), json!({ field: value })),
         };
+    }
+
+    fn remove(&mut self, group: &str, field: &str) {
+        if let Some(Json::Object(fields)) = self.0.get_mut(group) {
+            fields.remove(field);
+        }
     }
 
     fn replace(&mut self, group: &str, field: &str, value: Json) {

@@ -133,7 +133,7 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
         Plan::for_create(
             &resources,
             &spec.annotated_properties,
-            Site { node: &node, tree: &tree, placement: &placement },
+            Site { node: &node, tree: &tree, placement: &placement, runtime_is_crun: false },
             &mut judge,
         )
     });

@@ -8,6 +8,10 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v2", "v2-252"]),
     Scenario::regression("bandwidth/updates-at-the-pod-limit", updates_at_the_pod_limit)
         .long_on(&["v1"]),
+    Scenario::regression("bandwidth/period-without-a-quota", period_without_a_quota)
+        .on(&["v1"])
+        .long_on(&["v2", "v2-252"]),
+    Scenario::fault("bandwidth/lifted-quota", lifted_quota).long_on(&["v1", "v2", "v2-252"]),
     Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod).on(&["v1"]),
     Scenario::fault("bandwidth/rescaled", rescaled).on(&["v2"]).long_on(&["v1", "v2-252"]),
     Scenario::fault("bandwidth/inexpressible", inexpressible).on(&["v2"]).long_on(&["v1"]),
@@ -54,6 +58,42 @@ fn updates_at_the_pod_limit(t: &Trial) -> Result<()> {
     let drivers = [Driver::Systemd, Driver::Cgroupfs];
     in_parallel(2, drivers, |driver| run(driver).with_context(|| format!("with {driver}")))
         .map(drop)
+}
+
+/// What a kubelet with its own period asks for a container without a CPU limit.
+fn period_without_a_quota(t: &Trial) -> Result<()> {
+    let pod = t.pod().runtime(Runtime::Crun).run()?;
+    let app = pod.container().cpu(0, 5000).run()?;
+    app.update(json!({"cpu_shares": 512}))?;
+    ensure_eq("the quota", app.cgroup()?.cpu()?.0, -1)
+}
+
+/// A kubelet asks for -1 where a container has CPUs of its own. runc needs it to lift a quota.
+fn lifted_quota(t: &Trial) -> Result<()> {
+    let run = |runtime, driver| -> Result<()> {
+        let pod = t.pod().runtime(runtime).driver(driver).cpu(50_000, 100_000).run()?;
+        let app = pod.container().cpu(-1, 100_000).run()?;
+        let cgroup = app.cgroup()?;
+        ensure_eq("the first quota", cgroup.cpu()?.0, -1)?;
+        app.update(json!({"cpu_quota": 400_000, "cpu_period": 1_000_000}))?;
+        ensure_kept(&app, (400_000, 1_000_000))?;
+        app.update(json!({"cpu_quota": -1, "cpu_period": 100_000}))?;
+        app.update(json!({"cpu_shares": 512}))?;
+        ensure_kept(&app, (-1, 100_000))?;
+        if driver == Driver::Systemd {
+            let quota = app.unit_property("CPUQuotaPerSecUSec")?;
+            ensure_eq("the scope's quota", quota.as_str(), "infinity")?;
+        }
+        Ok(())
+    };
+    let kinds = [
+        (Runtime::Crun, Driver::Systemd),
+        (Runtime::Crun, Driver::Cgroupfs),
+        (Runtime::Runc14, Driver::Systemd),
+    ];
+    kinds.into_iter().try_for_each(|(runtime, driver)| {
+        run(runtime, driver).with_context(|| format!("{runtime:?} with {driver}"))
+    })
 }
 
 /// runc 1.4 rounds a quota up to a whole percent, which an older kubelet did not do for the pod.

@@ -2,6 +2,7 @@ use cgward_policy::CgroupVersion::{V1, V2};
 use cgward_policy::bandwidth::{Bandwidth, MAX_QUOTA, UNLIMITED};
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Systemd;
+use cgward_policy::spec::Resources;
 use cgward_policy::value::Value;
 use proptest::prelude::*;
 use serde_json::json;
@@ -14,6 +15,13 @@ fn target(planned: &Planned) -> Bandwidth {
 
 fn pair(quota: u64, period: u64) -> Bandwidth {
     Bandwidth { quota, period }
+}
+
+/// The `cpu` fields that the runtime gets for an update.
+fn handed_update(bench: &Bench, earlier: &Planned, sent: serde_json::Value) -> serde_json::Value {
+    let edits = bench.update(earlier, sent.clone()).unwrap().edits;
+    let sent: Resources = serde_json::from_value(sent).unwrap();
+    json!(edits.apply_to_resources(sent))["cpu"].take()
 }
 
 /// What runc 1.3.2 and later write under systemd.
@@ -103,6 +111,38 @@ fn a_period_without_a_quota_is_no_finding() {
         let planned = Bench::new(V2, 257).create(json!({"cpu": {"period": period}})).unwrap();
         assert_eq!((target(&planned), planned.notes), (Bandwidth::NONE, vec![]));
     }
+}
+
+#[test]
+fn a_runtime_gets_a_quota_of_minus_one_only_as_asked_or_to_lift_one() {
+    let bench = Bench::new(V1, 252);
+    let handed = |planned: &Planned| planned.spec["linux"]["resources"]["cpu"].clone();
+    let unlimited = json!({"cpu": {"quota": -1, "period": 100_000}});
+    assert_eq!(handed(&bench.create(unlimited.clone()).unwrap()), unlimited["cpu"]);
+    let only_a_period = bench.create(cpu(0, 5000)).unwrap();
+    assert_eq!(handed(&only_a_period), json!({}));
+    assert_eq!(handed_update(&bench, &only_a_period, cpu(0, 5000)), json!({}));
+
+    let limited = bench.create(cpu(2500, 5000)).unwrap();
+    let lift = json!({"cpu": {"quota": -1, "period": 5000}});
+    assert_eq!(handed_update(&bench, &limited, lift), unlimited["cpu"]);
+
+    let tiny = pair(5000, 1_000_000);
+    let too_small_to_round = bench.under(Some(tiny)).create(cpu(5000, 1_000_000)).unwrap();
+    assert_eq!((handed(&too_small_to_round), target(&too_small_to_round)), (json!({}), tiny));
+}
+
+#[test]
+fn crun_gets_no_quota_of_minus_one_unless_the_shim_only_audits() {
+    let bench = Bench { crun: true, ..Bench::new(V1, 252) };
+    let unlimited = json!({"cpu": {"quota": -1, "period": 100_000, "shares": 9}});
+    let created = bench.create(unlimited.clone()).unwrap();
+    assert_eq!(created.spec["linux"]["resources"], json!({"cpu": {"shares": 9}}));
+    assert_eq!(target(&created), Bandwidth::NONE);
+    let limited = bench.create(cpu(2500, 5000)).unwrap();
+    assert_eq!(handed_update(&bench, &limited, unlimited.clone()), json!({"shares": 9}));
+    let audited = Bench { config: "mode = 'audit'", ..bench }.create(unlimited.clone()).unwrap();
+    assert_eq!(audited.spec["linux"]["resources"], unlimited);
 }
 
 #[test]

@@ -40,6 +40,7 @@ struct Bench {
     handler: Driver,
     path: &'static str,
     config: &'static str,
+    crun: bool,
 }
 
 #[derive(Debug)]
@@ -55,7 +56,14 @@ struct Planned {
 impl Bench {
     fn new(cgroup: CgroupVersion, systemd: u32) -> Self {
         let node = Node::new(cgroup, Systemd::Version(systemd));
-        Self { node, tree: Tree::default(), handler: Driver::Systemd, path: SLICE_PATH, config: "" }
+        Self {
+            node,
+            tree: Tree::default(),
+            handler: Driver::Systemd,
+            path: SLICE_PATH,
+            config: "",
+            crun: false,
+        }
     }
 
     fn cgroupfs(self) -> Self {
@@ -72,6 +80,10 @@ impl Bench {
         Judge::new(Config::parse(self.config.as_bytes()).unwrap())
     }
 
+    fn site<'a>(&'a self, placement: &'a Placement) -> Site<'a> {
+        Site { node: &self.node, tree: &self.tree, placement, runtime_is_crun: self.crun }
+    }
+
     fn create(&self, resources: Value) -> Result<Planned, Refusal> {
         self.plan(&json!({"linux": {"cgroupsPath": self.path, "resources": resources}}))
     }
@@ -80,7 +92,7 @@ impl Bench {
         let bytes = document.to_string().into_bytes();
         let (spec, mut judge) = (Spec::parse(&bytes).unwrap(), self.judge());
         let placement = place(&spec.cgroups_path, self.handler, None, &self.node, &mut judge)?;
-        let site = Site { node: &self.node, tree: &self.tree, placement: &placement };
+        let site = self.site(&placement);
         let plan = Plan::for_create(
             &spec.resources.typed().unwrap(),
             &spec.annotated_properties,
@@ -97,7 +109,7 @@ impl Bench {
     }
 
     fn update(&self, earlier: &Planned, resources: Value) -> Result<Plan, Refusal> {
-        let site = Site { node: &self.node, tree: &self.tree, placement: &earlier.placement };
+        let site = self.site(&earlier.placement);
         earlier.plan.for_update(
             &serde_json::from_value(resources).unwrap(),
             site,

@@ -85,6 +85,7 @@ impl Container {
             bundle: bundle.path(),
             spec: &spec,
             systemd_cgroup: options.systemd_cgroup,
+            runtime_is_crun: crate::runtime::is_crun(&options),
         };
         let guard = Box::pin(shared.guard.admit(admission)).await.map_err(Error::failed)?;
         options.systemd_cgroup = guard.systemd_cgroup();

@@ -8,7 +8,7 @@ use cgward_host::systemd;
 use cgward_policy::Driver;
 use cgward_policy::config::Rule;
 use cgward_policy::path::form_of;
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::plan::Plan;
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::spec::Spec;
 use cgward_policy::verdict::{Fault, Judge, Refusal};
@@ -28,6 +28,7 @@ pub struct Admission<'a> {
     pub spec: &'a [u8],
     /// The handler's option.
     pub systemd_cgroup: bool,
+    pub runtime_is_crun: bool,
 }
 
 impl Pod {
@@ -48,6 +49,7 @@ impl Pod {
         let mut guard = Guard {
             bundle: Bundle::at(admission.bundle),
             handler,
+            runtime_is_crun: admission.runtime_is_crun,
             placement: Placement::unchecked(handler),
             node: node.ok(),
             journal: Journal::new(
@@ -82,8 +84,8 @@ impl Pod {
             judge.unknown(Rule::Verify, &format!("cannot read linux.resources: {error}"));
             Default::default()
         });
-        let site =
-            Site { node, tree: &guard.observe(&resources, node), placement: &guard.placement };
+        let tree = guard.observe(&resources, node);
+        let site = guard.site(node, &tree);
         let plan = Plan::for_create(&resources, &asked.annotated_properties, site, judge)?;
         lock(&self.precedent).get_or_insert(guard.placement.precedent());
         Ok(plan)

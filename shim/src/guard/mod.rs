@@ -18,7 +18,7 @@ use cgward_host::tree;
 use cgward_policy::Driver;
 use cgward_policy::config::Rule;
 use cgward_policy::node::{Node, Tree};
-use cgward_policy::plan::Plan;
+use cgward_policy::plan::{Plan, Site};
 use cgward_policy::rules::placement::{Placement, Precedent};
 use cgward_policy::spec::{LinuxResources, Spec};
 use cgward_policy::verdict::Judge;
@@ -41,6 +41,7 @@ pub struct Pod {
 pub struct Guard {
     bundle: Bundle,
     handler: Driver,
+    runtime_is_crun: bool,
     placement: Placement,
     /// `None` if the node could not be observed: then nothing is checked.
     node: Option<Node>,
@@ -73,6 +74,10 @@ impl Guard {
         let observe =
             |mounts| tree::observe(mounts, self.placement.location.as_ref(), resources, node);
         Mounts::live().map(observe).unwrap_or_default()
+    }
+
+    fn site<'a>(&'a self, node: &'a Node, tree: &'a Tree) -> Site<'a> {
+        Site { node, tree, placement: &self.placement, runtime_is_crun: self.runtime_is_crun }
     }
 
     fn enable_controllers(plan: &Plan, judge: &mut Judge) {

@@ -7,7 +7,7 @@ use cgward_policy::CgroupVersion;
 use cgward_policy::config::Rule;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::plan::Plan;
 use cgward_policy::rules::memory_shrink;
 use cgward_policy::spec::Resources;
 use cgward_policy::value::Value;
@@ -119,8 +119,8 @@ impl Guard {
             |error: &_| judge.unknown(Rule::Verify, &format!("cannot read the update: {error}"));
         let Ok((sent, typed, completed)) = read.inspect_err(unreadable) else { return Ok(None) };
 
-        let site = Site { node, tree: &self.observe(&typed, node), placement: &self.placement };
-        let plan = earlier.plan.for_update(&typed, site, judge)?;
+        let tree = self.observe(&typed, node);
+        let plan = earlier.plan.for_update(&typed, self.site(node, &tree), judge)?;
         let edited = (!plan.edits.is_empty())
             .then(|| serde_json::to_vec(&plan.edits.apply_to_resources(sent)).ok());
         let mut asked = earlier.asked.clone();

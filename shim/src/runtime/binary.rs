@@ -10,6 +10,10 @@ pub fn named_by(options: &Options) -> &Path {
     Path::new(if options.binary_name.is_empty() { "runc" } else { &options.binary_name })
 }
 
+pub fn is_crun(options: &Options) -> bool {
+    named_by(options).file_name().is_some_and(|name| name == "crun")
+}
+
 /// Whether `binary` is a compiled program called runc or crun, and not a script or a link that
 /// puts something else in its place.
 pub fn is_plain(binary: &Path) -> bool {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use containerd_shim_protos::shim::oci::CheckpointOptions;
 
+pub use self::binary::is_crun;
 use self::invocation::Invocation;
 use crate::bundle::Bundle;
 use crate::deadline::Deadline;
