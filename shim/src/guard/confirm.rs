@@ -91,7 +91,7 @@ impl Guard {
         node: &Node,
         judge: &mut Judge,
     ) -> Result<Vec<Limit>, Refusal> {
-        // The runtime was given a pair that it could round safely, not always the one planned.
+        // The runtime was given a pair that it could round safely, or none, so write the planned one.
         if plan.edits.bandwidth.is_some() {
             group.write(
                 plan.limits
