@@ -1,11 +1,11 @@
 //! A container's `config.json`, through the whole plan, on each kind of node.
 
 use cgward_policy::config::Config;
-use cgward_policy::node::{Node, Systemd, Tree};
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::node::{Ancestry, Node, Systemd};
+use cgward_policy::plan::{ContainerPlan, PlanContext};
 use cgward_policy::rules::placement::place;
 use cgward_policy::spec::Spec;
-use cgward_policy::verdict::{Judge, Refusal};
+use cgward_policy::verdict::{Judge, RuleRefusal};
 use cgward_policy::{CgroupVersion, Driver};
 
 pub fn fuzz(input: &[u8]) {
@@ -30,15 +30,21 @@ pub fn fuzz(input: &[u8]) {
     }
 }
 
-fn plan(spec: &Spec, node: &Node) -> Result<Plan, Refusal> {
+fn plan(spec: &Spec, node: &Node) -> Result<ContainerPlan, RuleRefusal> {
     let mut judge = Judge::new(Config::default());
     let placement = place(&spec.cgroups_path, Driver::Systemd, None, node, &mut judge)?;
     let mut names = placement.location.iter().flat_map(|location| location.path.split('/'));
     assert!(!names.any(|name| name == ".."), "{placement:?} leaves its parent");
     let resources = spec.resources.typed().unwrap_or_default();
-    let site = Site { node, tree: &Tree::default(), placement: &placement, runtime_is_crun: false };
-    let plan = Plan::for_create(&resources, &spec.annotated_properties, site, &mut judge)?;
-    let updated = plan.for_update(&resources, site, &mut judge)?;
+    let context = PlanContext {
+        node,
+        ancestry: &Ancestry::default(),
+        placement: &placement,
+        runtime_is_crun: false,
+    };
+    let plan =
+        ContainerPlan::for_create(&resources, &spec.annotated_properties, context, &mut judge)?;
+    let updated = plan.for_update(&resources, context, &mut judge)?;
     assert_eq!(updated.files(), plan.files(), "sending the same resources again changed them");
     Ok(plan)
 }

@@ -1,4 +1,4 @@
-//! Bounded reads and atomic writes.
+//! Bounded reads and atomic writes, and a file system that tests can replace.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -6,6 +6,48 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use nix::fcntl::OFlag;
+
+/// Read access to a node's files: this machine's, a copy below a directory, or a simulated node's.
+pub trait Files: Sync {
+    /// Reads a whole file, refusing one of more than `limit` bytes.
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<Entry>>;
+
+    /// The device and inode numbers of a file or directory, after following links.
+    fn inode(&self, path: &Path) -> io::Result<(u64, u64)>;
+}
+
+/// One name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub name: String,
+    pub is_directory: bool,
+}
+
+/// This machine's own files.
+pub struct LiveFiles;
+
+impl Files for LiveFiles {
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+        read_limited(path, limit)
+    }
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<Entry>> {
+        let describe = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            Ok(Entry {
+                name: entry.file_name().to_string_lossy().into_owned(),
+                is_directory: entry.file_type().is_ok_and(|kind| kind.is_dir()),
+            })
+        };
+        fs::read_dir(directory)?.map(describe).collect()
+    }
+
+    fn inode(&self, path: &Path) -> io::Result<(u64, u64)> {
+        fs::metadata(path).map(|found| (found.dev(), found.ino()))
+    }
+}
 
 /// Reads a whole file, refusing one of more than `limit` bytes. A fifo cannot make it wait.
 pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+pub mod ancestry;
 #[allow(unsafe_code)]
 mod bpf;
 pub mod bundle_state;
@@ -17,6 +18,5 @@ pub mod manager;
 pub mod node;
 pub mod record;
 pub mod systemd;
-pub mod tree;
 pub mod unit;
 pub mod unit_files;

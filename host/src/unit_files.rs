@@ -1,17 +1,15 @@
 //! Finds and reads the files that systemd will load a unit from at its next reload.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use cgward_policy::unit::Unit;
 use cgward_policy::unit_file::drop_in_directories;
 
-use crate::files::read_limited;
+use crate::files::{Entry, Files, LiveFiles};
 
 const MAX_UNIT_FILE_BYTES: usize = 1 << 20;
 pub(crate) const TRANSIENT: &str = "run/systemd/transient";
@@ -34,31 +32,30 @@ const SEARCH_PATH: [&str; 13] = [
 ];
 
 /// For one create, update or scan: it remembers which directories are not there.
-pub struct UnitFiles {
+pub struct UnitFiles<'a> {
+    files: &'a dyn Files,
     directories: Vec<PathBuf>,
     /// Of the drop-in directories that many units share, such as `slice.d`.
-    absent: RefCell<BTreeSet<OsString>>,
+    absent: Mutex<BTreeSet<OsString>>,
 }
 
-impl UnitFiles {
+impl<'a> UnitFiles<'a> {
     pub fn live() -> Self {
-        Self::under(Path::new("/"))
+        Self::under(&LiveFiles, Path::new("/"))
     }
 
-    pub fn under(root: &Path) -> Self {
+    pub fn under(files: &'a dyn Files, root: &Path) -> Self {
         // Most systems link /lib to /usr/lib.
         let mut seen = BTreeSet::new();
-        let is_another = |path: &PathBuf| {
-            path.metadata()
-                .is_ok_and(|found| found.is_dir() && seen.insert((found.dev(), found.ino())))
-        };
+        let is_another = |path: &PathBuf| files.inode(path).is_ok_and(|inode| seen.insert(inode));
         Self {
+            files,
             directories: SEARCH_PATH
                 .iter()
                 .map(|path| root.join(path))
                 .filter(is_another)
                 .collect(),
-            absent: RefCell::default(),
+            absent: Mutex::default(),
         }
     }
 
@@ -68,7 +65,7 @@ impl UnitFiles {
             .directories
             .iter()
             .map(|directory| directory.join(name))
-            .find(|path| path.exists());
+            .find(|path| self.files.inode(path).is_ok());
         if fragment.is_none() && !name.ends_with(".slice") {
             return Err(io::Error::new(
                 ErrorKind::NotFound,
@@ -79,7 +76,7 @@ impl UnitFiles {
         let files =
             fragment.map(|path| (path, false)).into_iter().chain(self.drop_ins(name).into_values());
         for (path, foreign) in files {
-            match read_limited(&path, MAX_UNIT_FILE_BYTES) {
+            match self.files.read(&path, MAX_UNIT_FILE_BYTES) {
                 Ok(bytes) => {
                     unit.read(&path.to_string_lossy(), &String::from_utf8_lossy(&bytes), foreign)
                 }
@@ -109,35 +106,37 @@ impl UnitFiles {
             specific.chain(self.directories.iter().map(|directory| (directory, &of_type)))
         {
             let is_shared = named.first() != Some(name);
-            for entry in self.list(directory.join(name), is_shared).into_iter().flatten().flatten()
-            {
+            let drop_ins = directory.join(name);
+            for Entry { name: file, .. } in self.list(&drop_ins, is_shared) {
                 let own =
                     !is_shared && SEARCH_PATH.iter().take(3).any(|path| directory.ends_with(path));
-                let file = entry.file_name().to_string_lossy().into_owned();
                 if file.ends_with(".conf") && !file.starts_with('.') {
                     let foreign = !(own && file.starts_with("50-"));
-                    found.entry(file).or_insert_with(|| (entry.path(), foreign));
+                    let path = drop_ins.join(&file);
+                    found.entry(file).or_insert((path, foreign));
                 }
             }
         }
         found
     }
 
-    fn list(&self, directory: PathBuf, is_shared: bool) -> Option<fs::ReadDir> {
-        let mut absent = self.absent.borrow_mut();
-        if absent.contains(directory.as_os_str()) {
-            return None;
+    fn list(&self, directory: &Path, is_shared: bool) -> Vec<Entry> {
+        let absent = || self.absent.lock().unwrap_or_else(PoisonError::into_inner);
+        if absent().contains(directory.as_os_str()) {
+            return Vec::new();
         }
-        let entries = fs::read_dir(&directory).ok();
-        if entries.is_none() && is_shared {
-            absent.insert(directory.into());
+        let entries = self.files.list(directory);
+        if entries.is_err() && is_shared {
+            absent().insert(directory.into());
         }
-        entries
+        entries.unwrap_or_default()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use cgward_policy::unit::Setting;
 
     use super::*;
@@ -161,7 +160,7 @@ mod tests {
             )
             .unwrap();
         }
-        UnitFiles::under(root.path()).load("a-b-c.scope").unwrap()
+        UnitFiles::under(&LiveFiles, root.path()).load("a-b-c.scope").unwrap()
     }
 
     #[test]
@@ -182,7 +181,7 @@ mod tests {
         let transient = root.path().join(TRANSIENT);
         fs::create_dir_all(&transient).unwrap();
         fs::write(transient.join("a-b.scope"), "").unwrap();
-        let files = UnitFiles::under(root.path());
+        let files = UnitFiles::under(&LiveFiles, root.path());
         assert!(files.load("a-b.scope").unwrap().settings.is_empty());
 
         fs::create_dir(transient.join("a-b.scope.d")).unwrap();

@@ -7,7 +7,7 @@ use oci_spec::runtime::LinuxResources;
 use crate::CgroupVersion::{self, V1, V2};
 use crate::asked::{self, Asked};
 use crate::bandwidth::Bandwidth;
-use crate::node::{Node, Tree};
+use crate::node::{Ancestry, Node};
 use crate::table::{self, File, Kind, RESOURCES, V1_PERIOD, V1_QUOTA};
 use crate::value::{Format, MAX, Value, bytes};
 
@@ -29,12 +29,12 @@ pub fn weight_file(version: CgroupVersion) -> &'static str {
 }
 
 /// The files that a set of resources asks for, and their values.
-pub fn limits(resources: &LinuxResources, node: &Node, tree: &Tree) -> Vec<Limit> {
+pub fn limits(resources: &LinuxResources, node: &Node, ancestry: &Ancestry) -> Vec<Limit> {
     let version = node.cgroup;
     let asked = Asked {
         resources,
         version,
-        bfq: tree.lacking.contains(weight_file(version)) == (version == V1),
+        bfq: ancestry.lacking.contains(weight_file(version)) == (version == V1),
     };
     let mut limits = Vec::new();
     for resource in RESOURCES {

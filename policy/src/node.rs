@@ -84,7 +84,7 @@ impl Node {
 
 /// What was seen above the place where a container goes. The default knows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tree {
+pub struct Ancestry {
     /// The controllers that the root offers (v2) or that are mounted (v1).
     pub available: Option<BTreeSet<String>>,
     /// From the root down to the container's parent; v2 only.

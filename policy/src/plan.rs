@@ -8,16 +8,16 @@ use crate::Driver;
 use crate::bandwidth::Bandwidth;
 use crate::config::Rule;
 use crate::limit::{self, Limit};
-use crate::node::{Node, Tree};
+use crate::node::{Ancestry, Node};
 use crate::rules::delegation::{self, Enable};
 use crate::rules::placement::Placement;
 use crate::rules::{cpu, durability, verify};
 use crate::spec::Edits;
 use crate::value::Value;
-use crate::verdict::{Judge, Refusal};
+use crate::verdict::{Judge, RuleRefusal};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Plan {
+pub struct ContainerPlan {
     /// To make in what the runtime is given.
     pub edits: Edits,
     /// To do before the runtime runs, in order.
@@ -30,29 +30,34 @@ pub struct Plan {
 
 /// Where a plan is made for.
 #[derive(Clone, Copy, Debug)]
-pub struct Site<'a> {
+pub struct PlanContext<'a> {
     pub node: &'a Node,
-    pub tree: &'a Tree,
+    pub ancestry: &'a Ancestry,
     pub placement: &'a Placement,
     /// Changes only how the runtime is told, never what the files are to hold.
     pub runtime_is_crun: bool,
 }
 
-impl Plan {
+impl ContainerPlan {
     /// `annotated` names the unit properties that the spec sets by itself.
     pub fn for_create(
         resources: &LinuxResources,
         annotated: &[String],
-        site: Site<'_>,
+        context: PlanContext<'_>,
         judge: &mut Judge,
-    ) -> Result<Self, Refusal> {
-        let mut plan = Self::of(resources, None, site, judge)?;
-        plan.enable =
-            delegation::delegate(&plan.limits, site.placement.driver, site.node, site.tree, judge)?;
-        plan.edits.cgroups_path.clone_from(&site.placement.new_path);
-        if site.placement.unit().is_some() {
+    ) -> Result<Self, RuleRefusal> {
+        let mut plan = Self::of(resources, None, context, judge)?;
+        plan.enable = delegation::delegate(
+            &plan.limits,
+            context.placement.driver,
+            context.node,
+            context.ancestry,
+            judge,
+        )?;
+        plan.edits.cgroups_path.clone_from(&context.placement.new_path);
+        if context.placement.unit().is_some() {
             plan.edits.properties =
-                durability::initial_properties(&plan.limits, annotated, site.node, judge);
+                durability::initial_properties(&plan.limits, annotated, context.node, judge);
         }
         Ok(plan)
     }
@@ -61,16 +66,21 @@ impl Plan {
     pub fn for_update(
         &self,
         resources: &LinuxResources,
-        site: Site<'_>,
+        context: PlanContext<'_>,
         judge: &mut Judge,
-    ) -> Result<Self, Refusal> {
-        let update = Self::of(resources, Some(self), site, judge)?;
+    ) -> Result<Self, RuleRefusal> {
+        let update = Self::of(resources, Some(self), context, judge)?;
         let mut limits = self.limits.clone();
         limit::overlay(&mut limits, update.limits);
         limit::drop_idle_weight(&mut limits);
         let changed: Vec<Limit> = self.changed_in(&limits).cloned().collect();
-        let enable =
-            delegation::delegate(&changed, site.placement.driver, site.node, site.tree, judge)?;
+        let enable = delegation::delegate(
+            &changed,
+            context.placement.driver,
+            context.node,
+            context.ancestry,
+            judge,
+        )?;
         Ok(Self {
             limits,
             enable,
@@ -92,12 +102,14 @@ impl Plan {
     fn of(
         resources: &LinuxResources,
         earlier: Option<&Self>,
-        site: Site<'_>,
+        context: PlanContext<'_>,
         judge: &mut Judge,
-    ) -> Result<Self, Refusal> {
-        verify::keys(resources, site.node, site.tree, judge)?;
-        let mut plan =
-            Self { limits: limit::limits(resources, site.node, site.tree), ..Self::default() };
+    ) -> Result<Self, RuleRefusal> {
+        verify::keys(resources, context.node, context.ancestry, judge)?;
+        let mut plan = Self {
+            limits: limit::limits(resources, context.node, context.ancestry),
+            ..Self::default()
+        };
         let Some(asked) = limit::bandwidth(&plan.limits) else { return Ok(plan) };
         plan.asked_bandwidth = Some(asked);
 
@@ -105,20 +117,24 @@ impl Plan {
         let decided = earlier.filter(|earlier| earlier.asked_bandwidth == Some(asked));
         let target = match decided.and_then(|earlier| limit::bandwidth(&earlier.limits)) {
             Some(target) => target,
-            None => site.target(asked, judge)?,
+            None => context.target(asked, judge)?,
         };
-        let rounds = site.placement.driver == Driver::Systemd && judge.enforces(Rule::CpuBandwidth);
-        let handed =
-            if rounds && target.is_legal() { target.safe_to_round(site.ceiling()) } else { target };
+        let rounds =
+            context.placement.driver == Driver::Systemd && judge.enforces(Rule::CpuBandwidth);
+        let handed = if rounds && target.is_legal() {
+            target.safe_to_round(context.ceiling())
+        } else {
+            target
+        };
         let quota = resources.cpu().as_ref().and_then(|cpu| cpu.quota());
-        let trips_crun = site.runtime_is_crun
+        let trips_crun = context.runtime_is_crun
             && quota.is_some_and(i64::is_negative)
             && judge.enforces(Rule::CpuBandwidth);
         if handed != asked || trips_crun {
             // Older crun fails on a quota of -1, or takes it for 1%. Only runc needs one, to lift
             // a quota that it remembers and would write again.
             let old = earlier.and_then(|earlier| limit::bandwidth(&earlier.limits));
-            let must_lift = !site.runtime_is_crun && old.is_some_and(Bandwidth::is_limited);
+            let must_lift = !context.runtime_is_crun && old.is_some_and(Bandwidth::is_limited);
             plan.edits.bandwidth = Some(handed);
             plan.edits.omits_bandwidth = !handed.is_limited() && !must_lift;
         }
@@ -140,14 +156,14 @@ impl Plan {
     }
 }
 
-impl Site<'_> {
+impl PlanContext<'_> {
     fn ceiling(&self) -> Option<Bandwidth> {
-        self.tree.cpu_ceiling.as_ref().map(|ceiling| ceiling.bandwidth)
+        self.ancestry.cpu_ceiling.as_ref().map(|ceiling| ceiling.bandwidth)
     }
 
-    fn target(&self, asked: Bandwidth, judge: &mut Judge) -> Result<Bandwidth, Refusal> {
+    fn target(&self, asked: Bandwidth, judge: &mut Judge) -> Result<Bandwidth, RuleRefusal> {
         let manager = (self.placement.driver == Driver::Systemd).then_some(self.node.systemd);
-        let pair = cpu::bandwidth(asked, manager, self.tree.cpu_ceiling.as_ref(), judge)?;
+        let pair = cpu::bandwidth(asked, manager, self.ancestry.cpu_ceiling.as_ref(), judge)?;
         let fits =
             !pair.is_limited() || !self.ceiling().is_some_and(|ceiling| pair.exceeds(ceiling));
         match manager {

@@ -16,7 +16,7 @@ pub struct Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// An upper bound, which an ancestor's tighter one overrides.
-    Bound,
+    HardLimit,
     /// A share of what siblings leave over.
     Weight,
     /// Kernels lack it and runtimes pass over it, so a container starts without it.
@@ -115,9 +115,9 @@ pub const V1_PERIOD: &str = "cpu.cfs_period_us";
 #[rustfmt::skip]
 pub static RESOURCES: &[Resource] = {
     use Format::{Bandwidth, Bytes, CpuList, Nested, Number, Throttles, Weights};
-    use Kind::{Bound, Optional, Weight};
+    use Kind::{HardLimit, Optional, Weight};
     &[
-        oci("cpu.quota, cpu.period", asked::bandwidth, Bound,
+        oci("cpu.quota, cpu.period", asked::bandwidth, HardLimit,
             unit(V1_QUOTA, Bandwidth, "CPUQuotaPerSecUSec", 213, MAX),
             unit("cpu.max", Bandwidth, "CPUQuotaPerSecUSec", 232, MAX)),
         oci("cpu.burst", asked::burst, Optional,
@@ -129,11 +129,11 @@ pub static RESOURCES: &[Resource] = {
             unit("cpu.weight", Number, "CPUWeight", 232, 100)),
         oci("cpu.realtimePeriod", asked::realtime_period, Optional, plain("cpu.rt_period_us", Number), None),
         oci("cpu.realtimeRuntime", asked::realtime_runtime, Optional, plain("cpu.rt_runtime_us", Number), None),
-        oci("cpu.cpus", asked::cpus, Bound,
+        oci("cpu.cpus", asked::cpus, HardLimit,
             plain("cpuset.cpus", CpuList), unit("cpuset.cpus", CpuList, "AllowedCPUs", 244, 0)),
-        oci("cpu.mems", asked::mems, Bound,
+        oci("cpu.mems", asked::mems, HardLimit,
             plain("cpuset.mems", CpuList), unit("cpuset.mems", CpuList, "AllowedMemoryNodes", 244, 0)),
-        oci("memory.limit", asked::memory, Bound,
+        oci("memory.limit", asked::memory, HardLimit,
             unit("memory.limit_in_bytes", Bytes, "MemoryLimit", 213, MAX),
             unit("memory.max", Bytes, "MemoryMax", 231, MAX)),
         oci("memory.swap", asked::swap, Optional,
@@ -143,11 +143,11 @@ pub static RESOURCES: &[Resource] = {
             plain("memory.soft_limit_in_bytes", Bytes), unit("memory.low", Bytes, "MemoryLow", 231, 0)),
         oci("memory.swappiness", asked::swappiness, Optional, plain("memory.swappiness", Number), None),
         unified(Weight, unit("memory.min", Bytes, "MemoryMin", 240, 0)),
-        unified(Bound, unit("memory.high", Bytes, "MemoryHigh", 231, MAX)),
+        unified(HardLimit, unit("memory.high", Bytes, "MemoryHigh", 231, MAX)),
         unified(Optional, unit("memory.zswap.max", Bytes, "MemoryZSwapMax", 253, MAX)),
         unified(Optional, reset("memory.zswap.writeback", 1, 256)),
         unified(Optional, reset("memory.oom.group", 0, 243)),
-        oci("pids.limit", asked::pids, Bound,
+        oci("pids.limit", asked::pids, HardLimit,
             unit("pids.max", Number, "TasksMax", 227, MAX), unit("pids.max", Number, "TasksMax", 227, MAX)),
         oci("blockIO.weight", asked::io_weight, Optional,
             unit("blkio.weight", Weights, "BlockIOWeight", 213, 500),

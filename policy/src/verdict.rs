@@ -35,16 +35,16 @@ impl Fault {
 
 /// A fault that stops a create or an update. It displays as the line that the user gets.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal(pub Box<Fault>);
+pub struct RuleRefusal(pub Box<Fault>);
 
-impl fmt::Display for Refusal {
+impl fmt::Display for RuleRefusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Fault { rule, asked, wrong, remedy, .. } = &*self.0;
         f.write_str(&one_line(&format!("cgward: {rule}: {asked}; {wrong}; {remedy}")))
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for RuleRefusal {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -142,16 +142,16 @@ impl Judge {
     }
 
     /// A fault whose intent is plain. Says whether to make the repair.
-    pub fn repairable(&mut self, fault: Fault, repair: &str) -> Result<bool, Refusal> {
+    pub fn repairable(&mut self, fault: Fault, repair: &str) -> Result<bool, RuleRefusal> {
         if self.is_strict(fault.rule) {
             self.fatal(fault).map(|()| false)
         } else {
-            Ok(self.routine(fault, repair))
+            Ok(self.repair_always(fault, repair))
         }
     }
 
     /// A repair that alters nothing that was asked, and so is made under `refuse` too.
-    pub fn routine(&mut self, fault: Fault, repair: &str) -> bool {
+    pub fn repair_always(&mut self, fault: Fault, repair: &str) -> bool {
         let enforces = self.enforces(fault.rule);
         self.note(
             &fault,
@@ -167,10 +167,10 @@ impl Judge {
     }
 
     /// A fault with no repair.
-    pub fn fatal(&mut self, fault: Fault) -> Result<(), Refusal> {
+    pub fn fatal(&mut self, fault: Fault) -> Result<(), RuleRefusal> {
         let enforces = self.enforces(fault.rule);
         self.note(&fault, if enforces { Outcome::Refused } else { Outcome::WouldRefuse }, None);
-        if enforces { Err(Refusal(Box::new(fault))) } else { Ok(()) }
+        if enforces { Err(RuleRefusal(Box::new(fault))) } else { Ok(()) }
     }
 
     pub fn report(&mut self, fault: Fault) {

@@ -9,7 +9,7 @@ use cgward_host::cgroup::{Cgroup, Mounts};
 use cgward_host::group::{self, Group};
 use cgward_host::systemd::MANAGER;
 use cgward_host::unit_files::UnitFiles;
-use cgward_host::{devices, tree, unit};
+use cgward_host::{ancestry, devices, unit};
 use cgward_policy::devices::Grant;
 use cgward_policy::drift::{Sighting, files_to_read};
 use cgward_policy::finding::Subject;
@@ -26,7 +26,7 @@ use crate::running::{Running, Task};
 
 pub struct Observer {
     node: Node,
-    units: UnitFiles,
+    units: UnitFiles<'static>,
     bus: Option<Bus>,
     default_tasks_max: Option<u64>,
 }
@@ -80,7 +80,7 @@ impl Observer {
         let asked = limit::limits(
             &resources,
             &self.node,
-            &tree::observe(Mounts::live()?, None, &resources, &self.node),
+            &ancestry::observe(Mounts::live()?, None, &resources, &self.node),
         );
 
         let mut gaps = Vec::new();
@@ -97,8 +97,8 @@ impl Observer {
         let (saved, loaded) = self.units_of(&group, &mut gaps).await;
         let (mut slices, mut disabled) = (Vec::new(), Vec::new());
         for path in location.iter().filter(|_| saved.is_some()).flat_map(Location::ancestors) {
-            if let Ok(slice) = self.units.load(tree::slice_of(path)) {
-                disabled.extend(self.vetoes(tree::slice_of(path), &slice).await);
+            if let Ok(slice) = self.units.load(ancestry::slice_of(path)) {
+                disabled.extend(self.vetoes(ancestry::slice_of(path), &slice).await);
                 slices.push(slice);
             }
         }

@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
+use cgward_host::ancestry;
 use cgward_host::cgroup::Mounts;
 use cgward_host::config::{CONFIG_PATH, load};
-use cgward_host::tree;
 use cgward_policy::finding::{Finding, one_line};
-use cgward_policy::node::{Node, Systemd, Tree};
+use cgward_policy::node::{Ancestry, Node, Systemd};
 use cgward_policy::path::form_of;
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::plan::{ContainerPlan, PlanContext};
 use cgward_policy::rules::delegation::Enable;
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::verdict::{Judge, Note};
@@ -127,13 +127,18 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     let planned = place(&spec.cgroups_path, handler, None, &node, &mut judge).and_then(|placed| {
         placement = placed;
         let mounts = Mounts::live().ok().filter(|_| described.is_none());
-        let tree = mounts.map_or_else(Tree::default, |mounts| {
-            tree::observe(mounts, placement.location.as_ref(), &resources, &node)
+        let ancestry = mounts.map_or_else(Ancestry::default, |mounts| {
+            ancestry::observe(mounts, placement.location.as_ref(), &resources, &node)
         });
-        Plan::for_create(
+        ContainerPlan::for_create(
             &resources,
             &spec.annotated_properties,
-            Site { node: &node, tree: &tree, placement: &placement, runtime_is_crun: false },
+            PlanContext {
+                node: &node,
+                ancestry: &ancestry,
+                placement: &placement,
+                runtime_is_crun: false,
+            },
             &mut judge,
         )
     });

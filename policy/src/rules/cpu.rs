@@ -5,7 +5,7 @@ use crate::bandwidth::{
 };
 use crate::config::Rule;
 use crate::node::{Ceiling, Systemd};
-use crate::verdict::{Fault, Judge, Refusal};
+use crate::verdict::{Fault, Judge, RuleRefusal};
 
 fn fault(asked: Bandwidth, wrong: impl Into<String>, remedy: impl Into<String>) -> Fault {
     Fault::new(Rule::CpuBandwidth, format!("CPU quota/period is {asked}"), wrong, remedy)
@@ -17,7 +17,7 @@ pub fn bandwidth(
     manager: Option<Systemd>,
     ceiling: Option<&Ceiling>,
     judge: &mut Judge,
-) -> Result<Bandwidth, Refusal> {
+) -> Result<Bandwidth, RuleRefusal> {
     let mut pair = asked;
     if !pair.is_legal() {
         let bounds = format!(
@@ -62,7 +62,7 @@ fn cap(
     pair: Bandwidth,
     ceiling: &Ceiling,
     judge: &mut Judge,
-) -> Result<Bandwidth, Refusal> {
+) -> Result<Bandwidth, RuleRefusal> {
     let Ceiling { path, bandwidth } = ceiling;
     let wrong =
         format!("cgroup v1 allows no more than the ancestor {path} has, which is {bandwidth}");
@@ -80,7 +80,7 @@ pub fn burst(
     asked: Bandwidth,
     target: Bandwidth,
     judge: &mut Judge,
-) -> Result<u64, Refusal> {
+) -> Result<u64, RuleRefusal> {
     if !target.is_limited() || !target.is_legal() {
         return Ok(burst);
     }

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use crate::config::Rule;
 use crate::limit::Limit;
-use crate::node::{Ancestor, Node, Tree};
+use crate::node::{Ancestor, Ancestry, Node};
 use crate::table::Kind;
-use crate::verdict::{Fault, Judge, Refusal};
+use crate::verdict::{Fault, Judge, RuleRefusal};
 use crate::{CgroupVersion, Driver};
 
 /// Controllers to add to one cgroup's `cgroup.subtree_control`, creating it if need be.
@@ -27,23 +27,23 @@ pub fn delegate(
     limits: &[Limit],
     driver: Driver,
     node: &Node,
-    tree: &Tree,
+    ancestry: &Ancestry,
     judge: &mut Judge,
-) -> Result<Vec<Enable>, Refusal> {
+) -> Result<Vec<Enable>, RuleRefusal> {
     let mut needed = BTreeSet::new();
     for limit in limits.iter().filter(|limit| !limit.is_vacuous() && !node.rootless) {
-        let Some(fault) = withheld(limit, driver, node, tree) else {
+        let Some(fault) = withheld(limit, driver, node, ancestry) else {
             needed.insert(limit.controller());
             continue;
         };
         // A slice's veto does not stop the runtime, so only a bound is worth the container.
         let runtime_fails = fault.file.is_none() && limit.kind == Kind::Weight;
-        if limit.kind == Kind::Bound || runtime_fails {
+        if limit.kind == Kind::HardLimit || runtime_fails {
             return judge.fatal(fault).map(|()| Vec::new());
         }
         judge.report(fault);
     }
-    if driver == Driver::Systemd || tree.ancestors.iter().any(|ancestor| ancestor.occupied) {
+    if driver == Driver::Systemd || ancestry.ancestors.iter().any(|ancestor| ancestor.occupied) {
         return Ok(Vec::new());
     }
     let missing = |ancestor: &Ancestor| Enable {
@@ -54,11 +54,15 @@ pub fn delegate(
             .map(|&name| name.to_owned())
             .collect(),
     };
-    let enable: Vec<Enable> =
-        tree.ancestors.iter().map(missing).filter(|step| !step.controllers.is_empty()).collect();
+    let enable: Vec<Enable> = ancestry
+        .ancestors
+        .iter()
+        .map(missing)
+        .filter(|step| !step.controllers.is_empty())
+        .collect();
 
     // A parent with no child yet enables nothing, and a missing one is the runtime's to make.
-    let above_parent = tree.ancestors.split_last().map_or(&[][..], |(_, above)| above);
+    let above_parent = ancestry.ancestors.split_last().map_or(&[][..], |(_, above)| above);
     let mut gaps = above_parent.iter().filter(|ancestor| ancestor.enabled.is_some()).map(missing);
     let go_ahead = match gaps.find(|step| !step.controllers.is_empty()) {
         Some(Enable { path, controllers }) => {
@@ -81,11 +85,11 @@ impl Ancestor {
 }
 
 /// Why the limit's controller cannot reach the container, at the first ancestor that stops it.
-fn withheld(limit: &Limit, driver: Driver, node: &Node, tree: &Tree) -> Option<Fault> {
+fn withheld(limit: &Limit, driver: Driver, node: &Node, ancestry: &Ancestry) -> Option<Fault> {
     let controller = limit.controller();
     let asked = format!("{} = {} needs the {controller} controller", limit.name, limit.value);
     let fault = |wrong: String, remedy: String| Fault::new(Rule::Delegation, &asked, wrong, remedy);
-    if tree.available.as_ref().is_some_and(|available| !available.contains(controller)) {
+    if ancestry.available.as_ref().is_some_and(|available| !available.contains(controller)) {
         let wrong = match node.cgroup {
             CgroupVersion::V1 => "it is not mounted",
             CgroupVersion::V2 => "the root cgroup / does not offer it",
@@ -93,7 +97,7 @@ fn withheld(limit: &Limit, driver: Driver, node: &Node, tree: &Tree) -> Option<F
         let remedy = "enable it in the kernel (see cgroup_disable=) or delegate it to this node; `cgward doctor` names the cause";
         return Some(fault(wrong.to_owned(), remedy.to_owned()));
     }
-    tree.ancestors.iter().find_map(|ancestor| {
+    ancestry.ancestors.iter().find_map(|ancestor| {
         let path = &ancestor.path;
         if let Some((_, file)) = ancestor.disabled.iter().find(|(name, _)| name == controller && driver == Driver::Systemd) {
             let wrong = format!("the ancestor {path} has DisableControllers={controller}, so systemd takes it away");

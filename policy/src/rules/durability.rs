@@ -7,7 +7,7 @@ use crate::node::{Node, Systemd};
 use crate::table::{Kind, Reload};
 use crate::unit::{Property, Rewrite, Setting, Unit};
 use crate::value::Value;
-use crate::verdict::{Fault, Judge, Refusal};
+use crate::verdict::{Fault, Judge, RuleRefusal};
 
 /// The pair nearest to `pair` that a reload leaves alone.
 pub fn stable_bandwidth(
@@ -15,7 +15,7 @@ pub fn stable_bandwidth(
     systemd: Systemd,
     ceiling: Option<Bandwidth>,
     judge: &mut Judge,
-) -> Result<Bandwidth, Refusal> {
+) -> Result<Bandwidth, RuleRefusal> {
     let Some(stable) =
         pair.stable(systemd, ceiling).filter(|&stable| stable != pair && pair.is_legal())
     else {
@@ -72,7 +72,7 @@ pub fn initial_properties(
         "systemd would reset that at its next reload",
         "",
     );
-    let go_ahead = judge.routine(fault, &told.chain(kept).collect::<Vec<_>>().join(", "));
+    let go_ahead = judge.repair_always(fault, &told.chain(kept).collect::<Vec<_>>().join(", "));
     // A property that systemd rejects would fail the create, so an old or unknown one is told later.
     let safe = matches!(node.systemd, Systemd::Version(244..)) && !node.rootless;
     properties
@@ -138,7 +138,7 @@ pub fn review(unit: &Unit, limits: &[Limit], node: &Node, nested: bool) -> Revie
 }
 
 pub fn is_upper_bound(limit: &Limit) -> bool {
-    limit.kind == Kind::Bound || limit.name.ends_with("swap.max")
+    limit.kind == Kind::HardLimit || limit.name.ends_with("swap.max")
 }
 
 /// Names the drop-in, if any, that will override a limit.

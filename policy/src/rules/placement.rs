@@ -4,7 +4,7 @@ use crate::Driver;
 use crate::config::Rule;
 use crate::node::{Node, Systemd};
 use crate::path::{Location, form_of, locate};
-use crate::verdict::{Fault, Judge, Refusal, quoted};
+use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
@@ -47,7 +47,7 @@ pub fn place(
     precedent: Option<Precedent>,
     node: &Node,
     judge: &mut Judge,
-) -> Result<Placement, Refusal> {
+) -> Result<Placement, RuleRefusal> {
     let Some(form) = form_of(path, handler) else { return Ok(Placement::unchecked(handler)) };
     let asked = format!("cgroupsPath is {}", quoted(path));
     let location = match locate(path, form, node.rootless) {

@@ -5,11 +5,11 @@ use oci_spec::runtime::LinuxResources;
 use crate::CgroupVersion;
 use crate::config::Rule;
 use crate::limit::Limit;
-use crate::node::{Node, Tree};
+use crate::node::{Ancestry, Node};
 use crate::path::Location;
 use crate::table::Kind;
 use crate::value::Value;
-use crate::verdict::{Fault, Judge, Refusal, quoted};
+use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
 /// Whether a `unified` key could be the name of a control file.
 pub fn is_file_name(key: &str) -> bool {
@@ -20,13 +20,15 @@ pub fn is_file_name(key: &str) -> bool {
 pub fn keys(
     resources: &LinuxResources,
     node: &Node,
-    tree: &Tree,
+    ancestry: &Ancestry,
     judge: &mut Judge,
-) -> Result<(), Refusal> {
+) -> Result<(), RuleRefusal> {
     let wrong = |key: &str| match node.cgroup {
         CgroupVersion::V1 => Some("this node runs cgroup v1, which has no such keys"),
         CgroupVersion::V2 if !is_file_name(key) => Some("that is not the name of a cgroup file"),
-        CgroupVersion::V2 => tree.lacking.contains(key).then_some("this kernel has no such file"),
+        CgroupVersion::V2 => {
+            ancestry.lacking.contains(key).then_some("this kernel has no such file")
+        }
     };
     let keys = resources.unified().iter().flatten().map(|(key, _)| key);
     let Some((key, wrong)) = keys.filter_map(|key| Some((key, wrong(key)?))).min() else {
@@ -61,8 +63,13 @@ pub fn mismatch(limit: &Limit, found: Option<&Value>) -> Fault {
 }
 
 /// Decides on a limit that is wrong and cannot be put right.
-pub fn unmet(limit: &Limit, fault: Fault, node: &Node, judge: &mut Judge) -> Result<(), Refusal> {
-    if limit.kind == Kind::Bound && !node.rootless {
+pub fn unmet(
+    limit: &Limit,
+    fault: Fault,
+    node: &Node,
+    judge: &mut Judge,
+) -> Result<(), RuleRefusal> {
+    if limit.kind == Kind::HardLimit && !node.rootless {
         return judge.fatal(fault);
     }
     judge.report(fault);

@@ -114,7 +114,7 @@ fn above_a_sub_cgroup_a_bound_that_the_files_do_not_show_is_replaced() {
 #[test]
 fn a_key_that_cannot_work_is_refused_by_name() {
     let mut bench = Bench::new(V2, 257);
-    bench.tree.lacking.insert("memory.zswap.max".into());
+    bench.ancestry.lacking.insert("memory.zswap.max".into());
     assert_refused(
         bench.create(json!({"unified": {"memory.zswap.max": "0"}})),
         "verify",

@@ -12,11 +12,11 @@ mod values;
 
 use cgward_policy::bandwidth::Bandwidth;
 use cgward_policy::config::Config;
-use cgward_policy::node::{Ceiling, Node, Systemd, Tree};
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::node::{Ancestry, Ceiling, Node, Systemd};
+use cgward_policy::plan::{ContainerPlan, PlanContext};
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::spec::Spec;
-use cgward_policy::verdict::{Judge, Refusal};
+use cgward_policy::verdict::{Judge, RuleRefusal};
 use cgward_policy::{CgroupVersion, Driver};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -36,7 +36,7 @@ fn seeded() -> proptest::test_runner::Config {
 #[derive(Clone, Debug)]
 struct Bench {
     node: Node,
-    tree: Tree,
+    ancestry: Ancestry,
     handler: Driver,
     path: &'static str,
     config: &'static str,
@@ -46,7 +46,7 @@ struct Bench {
 #[derive(Debug)]
 struct Planned {
     placement: Placement,
-    plan: Plan,
+    plan: ContainerPlan,
     /// Each note as `RULE ACTION`.
     notes: Vec<String>,
     /// The spec as the runtime gets it.
@@ -58,7 +58,7 @@ impl Bench {
         let node = Node::new(cgroup, Systemd::Version(systemd));
         Self {
             node,
-            tree: Tree::default(),
+            ancestry: Ancestry::default(),
             handler: Driver::Systemd,
             path: SLICE_PATH,
             config: "",
@@ -71,7 +71,7 @@ impl Bench {
     }
 
     fn under(mut self, bandwidth: Option<Bandwidth>) -> Self {
-        self.tree.cpu_ceiling =
+        self.ancestry.cpu_ceiling =
             bandwidth.map(|bandwidth| Ceiling { path: "/pod".into(), bandwidth });
         self
     }
@@ -80,23 +80,28 @@ impl Bench {
         Judge::new(Config::parse(self.config.as_bytes()).unwrap())
     }
 
-    fn site<'a>(&'a self, placement: &'a Placement) -> Site<'a> {
-        Site { node: &self.node, tree: &self.tree, placement, runtime_is_crun: self.crun }
+    fn context<'a>(&'a self, placement: &'a Placement) -> PlanContext<'a> {
+        PlanContext {
+            node: &self.node,
+            ancestry: &self.ancestry,
+            placement,
+            runtime_is_crun: self.crun,
+        }
     }
 
-    fn create(&self, resources: Value) -> Result<Planned, Refusal> {
+    fn create(&self, resources: Value) -> Result<Planned, RuleRefusal> {
         self.plan(&json!({"linux": {"cgroupsPath": self.path, "resources": resources}}))
     }
 
-    fn plan(&self, document: &Value) -> Result<Planned, Refusal> {
+    fn plan(&self, document: &Value) -> Result<Planned, RuleRefusal> {
         let bytes = document.to_string().into_bytes();
         let (spec, mut judge) = (Spec::parse(&bytes).unwrap(), self.judge());
         let placement = place(&spec.cgroups_path, self.handler, None, &self.node, &mut judge)?;
-        let site = self.site(&placement);
-        let plan = Plan::for_create(
+        let context = self.context(&placement);
+        let plan = ContainerPlan::for_create(
             &spec.resources.typed().unwrap(),
             &spec.annotated_properties,
-            site,
+            context,
             &mut judge,
         )?;
         let spec = serde_json::from_slice(&plan.edits.apply_to_spec(&bytes).unwrap()).unwrap();
@@ -108,11 +113,11 @@ impl Bench {
         Ok(Planned { placement, plan, notes, spec })
     }
 
-    fn update(&self, earlier: &Planned, resources: Value) -> Result<Plan, Refusal> {
-        let site = self.site(&earlier.placement);
+    fn update(&self, earlier: &Planned, resources: Value) -> Result<ContainerPlan, RuleRefusal> {
+        let context = self.context(&earlier.placement);
         earlier.plan.for_update(
             &serde_json::from_value(resources).unwrap(),
-            site,
+            context,
             &mut self.judge(),
         )
     }
@@ -123,7 +128,11 @@ fn cpu(quota: u64, period: u64) -> Value {
 }
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Refusal>, rule: &str, details: &[&str]) {
+fn assert_refused<T: std::fmt::Debug>(
+    outcome: Result<T, RuleRefusal>,
+    rule: &str,
+    details: &[&str],
+) {
     let line = outcome.unwrap_err().to_string();
     assert!(line.starts_with(&format!("cgward: {rule}: ")) && !line.contains('\n'), "{line}");
     assert!(details.iter().all(|detail| line.contains(detail)), "{line}");

@@ -22,7 +22,7 @@ fn the_resource_table_is_the_codes() {
             format!("`{}`", field.replace(", ", "`, `"))
         });
         let kind = match resource.kind {
-            Kind::Bound => "bound",
+            Kind::HardLimit => "bound",
             Kind::Weight => "weight",
             Kind::Optional => "optional",
         };

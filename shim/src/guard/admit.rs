@@ -8,10 +8,10 @@ use cgward_host::systemd;
 use cgward_policy::Driver;
 use cgward_policy::config::Rule;
 use cgward_policy::path::form_of;
-use cgward_policy::plan::Plan;
+use cgward_policy::plan::ContainerPlan;
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::spec::Spec;
-use cgward_policy::verdict::{Fault, Judge, Refusal};
+use cgward_policy::verdict::{Fault, Judge, RuleRefusal};
 
 use super::journal::{Journal, open_judge};
 use super::keeper::Kept;
@@ -32,7 +32,7 @@ pub struct Admission<'a> {
 }
 
 impl Pod {
-    pub async fn admit(&self, admission: Admission<'_>) -> Result<Guard, Refusal> {
+    pub async fn admit(&self, admission: Admission<'_>) -> Result<Guard, RuleRefusal> {
         let began = Instant::now();
         let mut judge = open_judge();
         let handler = Driver::from_systemd_cgroup(admission.systemd_cgroup);
@@ -76,17 +76,23 @@ impl Pod {
         prepared.map(|()| guard)
     }
 
-    fn plan(&self, guard: &mut Guard, asked: &Spec, judge: &mut Judge) -> Result<Plan, Refusal> {
-        let Some(node) = &guard.node else { return Ok(Plan::default()) };
+    fn plan(
+        &self,
+        guard: &mut Guard,
+        asked: &Spec,
+        judge: &mut Judge,
+    ) -> Result<ContainerPlan, RuleRefusal> {
+        let Some(node) = &guard.node else { return Ok(ContainerPlan::default()) };
         let precedent = *lock(&self.precedent);
         guard.placement = place(&asked.cgroups_path, guard.handler, precedent, node, judge)?;
         let resources = asked.resources.typed().unwrap_or_else(|error| {
             judge.unknown(Rule::Verify, &format!("cannot read linux.resources: {error}"));
             Default::default()
         });
-        let tree = guard.observe(&resources, node);
-        let site = guard.site(node, &tree);
-        let plan = Plan::for_create(&resources, &asked.annotated_properties, site, judge)?;
+        let ancestry = guard.observe(&resources, node);
+        let context = guard.context(node, &ancestry);
+        let plan =
+            ContainerPlan::for_create(&resources, &asked.annotated_properties, context, judge)?;
         lock(&self.precedent).get_or_insert(guard.placement.precedent());
         Ok(plan)
     }
@@ -99,7 +105,7 @@ async fn clear_leftover(scope: &str, judge: &mut Judge) {
     }
     let asked = format!("the container's unit is {scope}");
     let fault = Fault::new(Rule::Verify, asked, "systemd still has one of that name", "");
-    if judge.routine(fault, "reset it if it has failed")
+    if judge.repair_always(fault, "reset it if it has failed")
         && let Err(error) = systemd::reset_failed(scope).await
     {
         judge.unknown(Rule::Verify, &format!("cannot reset {scope}: {error}"));
@@ -107,7 +113,7 @@ async fn clear_leftover(scope: &str, judge: &mut Judge) {
 }
 
 impl Guard {
-    fn prepare(&self, plan: &Plan, spec: &[u8], judge: &mut Judge) {
+    fn prepare(&self, plan: &ContainerPlan, spec: &[u8], judge: &mut Judge) {
         if !plan.edits.is_empty() {
             let edited = plan.edits.apply_to_spec(spec).context("edit config.json");
             if let Err(error) = edited.and_then(|edited| self.bundle.write("config.json", &edited))

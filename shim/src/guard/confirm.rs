@@ -8,9 +8,9 @@ use cgward_host::group::{self, Group};
 use cgward_policy::config::Rule;
 use cgward_policy::limit::Limit;
 use cgward_policy::node::Node;
-use cgward_policy::plan::Plan;
+use cgward_policy::plan::ContainerPlan;
 use cgward_policy::rules::verify;
-use cgward_policy::verdict::{Judge, Refusal};
+use cgward_policy::verdict::{Judge, RuleRefusal};
 
 use super::Guard;
 use super::journal::open_judge;
@@ -18,7 +18,7 @@ use crate::sync::lock;
 
 impl Guard {
     /// Checks a container whose first process exists, and, unless restored, has yet to run the workload.
-    pub async fn confirm(&self, pid: i32, is_restored: bool) -> Result<(), Refusal> {
+    pub async fn confirm(&self, pid: i32, is_restored: bool) -> Result<(), RuleRefusal> {
         let began = Instant::now();
         let mut judge = lock(&self.pending).take().unwrap_or_else(open_judge);
         let confirmed = self.check_created(pid, is_restored, &mut judge).await;
@@ -35,7 +35,7 @@ impl Guard {
         pid: i32,
         is_restored: bool,
         judge: &mut Judge,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RuleRefusal> {
         let Some(node) = &self.node else { return Ok(()) };
         let plan = lock(&self.current).plan.clone();
         let found = match Cgroup::of_pid(pid) {
@@ -75,7 +75,7 @@ impl Guard {
             return Ok(());
         }
         let group = self.group.get_or_init(|| Group::find(&found, location));
-        let held = self.verify(group, &plan, &Plan::default(), node, judge);
+        let held = self.verify(group, &plan, &ContainerPlan::default(), node, judge);
         let held =
             held.or_else(|refusal| if has_died(pid) { Ok(Vec::new()) } else { Err(refusal) })?;
         self.make_durable(group, held, node, judge).await
@@ -86,11 +86,11 @@ impl Guard {
     pub(super) fn verify(
         &self,
         group: &Group,
-        plan: &Plan,
-        earlier: &Plan,
+        plan: &ContainerPlan,
+        earlier: &ContainerPlan,
         node: &Node,
         judge: &mut Judge,
-    ) -> Result<Vec<Limit>, Refusal> {
+    ) -> Result<Vec<Limit>, RuleRefusal> {
         // The runtime was given a pair that it could round safely, or none, so write the planned one.
         if plan.edits.bandwidth.is_some() {
             group.write(
@@ -140,7 +140,7 @@ impl Guard {
                 fault.wrong = format!("{}, and the kernel ignores a write to it", fault.wrong);
                 verify::unmet(limit, fault, node, judge)?;
             } else {
-                judge.routine(fault, "write the value");
+                judge.repair_always(fault, "write the value");
                 held.push(limit.clone());
             }
         }

@@ -9,7 +9,7 @@ use cgward_policy::devices::{Grant, list};
 use cgward_policy::limit::Limit;
 use cgward_policy::node::Node;
 use cgward_policy::rules::durability::{describe, is_unsent, overridden, review};
-use cgward_policy::verdict::{Fault, Judge, Refusal};
+use cgward_policy::verdict::{Fault, Judge, RuleRefusal};
 
 use super::Guard;
 
@@ -20,7 +20,7 @@ impl Guard {
         limits: Vec<Limit>,
         node: &Node,
         judge: &mut Judge,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RuleRefusal> {
         let Some(name) = group.unit.as_deref().filter(|_| judge.checks(Rule::Durability)) else {
             return Ok(());
         };
@@ -83,7 +83,7 @@ fn note(limits: &[&Limit], devices: &[Grant], failure: Option<TellError>, judge:
         Fault::new(Rule::Durability, asked, "systemd would change that at its next reload", "")
     };
     if !limits.is_empty() {
-        judge.routine(
+        judge.repair_always(
             fault(describe(limits.iter().copied())),
             "tell the unit, or else write it back after each reload",
         );
@@ -106,7 +106,7 @@ fn note(limits: &[&Limit], devices: &[Grant], failure: Option<TellError>, judge:
         }
         None => {
             if let Some(asked) = devices {
-                judge.routine(fault(asked), "add them to the unit's DeviceAllow");
+                judge.repair_always(fault(asked), "add them to the unit's DeviceAllow");
             }
         }
     }

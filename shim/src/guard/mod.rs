@@ -11,14 +11,14 @@ mod update;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use cgward_host::ancestry;
 use cgward_host::bundle_state::BundleState;
 use cgward_host::cgroup::Mounts;
 use cgward_host::group::Group;
-use cgward_host::tree;
 use cgward_policy::Driver;
 use cgward_policy::config::Rule;
-use cgward_policy::node::{Node, Tree};
-use cgward_policy::plan::{Plan, Site};
+use cgward_policy::node::{Ancestry, Node};
+use cgward_policy::plan::{ContainerPlan, PlanContext};
 use cgward_policy::rules::placement::{Placement, Precedent};
 use cgward_policy::spec::{LinuxResources, Spec};
 use cgward_policy::verdict::Judge;
@@ -57,7 +57,7 @@ pub struct Guard {
 #[derive(Clone, Default)]
 struct Current {
     asked: Spec,
-    plan: Plan,
+    plan: ContainerPlan,
 }
 
 impl Guard {
@@ -70,18 +70,24 @@ impl Guard {
         self.kept.end();
     }
 
-    fn observe(&self, resources: &LinuxResources, node: &Node) -> Tree {
+    fn observe(&self, resources: &LinuxResources, node: &Node) -> Ancestry {
         let observe =
-            |mounts| tree::observe(mounts, self.placement.location.as_ref(), resources, node);
+            |mounts| ancestry::observe(mounts, self.placement.location.as_ref(), resources, node);
         Mounts::live().map(observe).unwrap_or_default()
     }
 
-    fn site<'a>(&'a self, node: &'a Node, tree: &'a Tree) -> Site<'a> {
-        Site { node, tree, placement: &self.placement, runtime_is_crun: self.runtime_is_crun }
+    fn context<'a>(&'a self, node: &'a Node, ancestry: &'a Ancestry) -> PlanContext<'a> {
+        PlanContext {
+            node,
+            ancestry,
+            placement: &self.placement,
+            runtime_is_crun: self.runtime_is_crun,
+        }
     }
 
-    fn enable_controllers(plan: &Plan, judge: &mut Judge) {
-        if let Err(error) = Mounts::live().and_then(|mounts| tree::enable(mounts, &plan.enable)) {
+    fn enable_controllers(plan: &ContainerPlan, judge: &mut Judge) {
+        if let Err(error) = Mounts::live().and_then(|mounts| ancestry::enable(mounts, &plan.enable))
+        {
             judge.unknown(Rule::Delegation, &format!("cannot enable controllers: {error}"));
         }
     }

@@ -7,23 +7,23 @@ use cgward_policy::CgroupVersion;
 use cgward_policy::config::Rule;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
-use cgward_policy::plan::Plan;
+use cgward_policy::plan::ContainerPlan;
 use cgward_policy::rules::memory_shrink;
 use cgward_policy::spec::Resources;
 use cgward_policy::value::Value;
-use cgward_policy::verdict::{Judge, Refusal};
+use cgward_policy::verdict::{Judge, RuleRefusal};
 
 use super::journal::open_judge;
 use super::{Current, Guard};
 use crate::sync::lock;
 
 pub enum UpdateError<E> {
-    Refused(Refusal),
+    Refused(RuleRefusal),
     Runtime(E),
 }
 
-impl<E> From<Refusal> for UpdateError<E> {
-    fn from(refusal: Refusal) -> Self {
+impl<E> From<RuleRefusal> for UpdateError<E> {
+    fn from(refusal: RuleRefusal) -> Self {
         Self::Refused(refusal)
     }
 }
@@ -110,7 +110,7 @@ impl Guard {
         earlier: &Current,
         node: &Node,
         judge: &mut Judge,
-    ) -> Result<Option<Planned>, Refusal> {
+    ) -> Result<Option<Planned>, RuleRefusal> {
         let read = Resources::parse(request).and_then(|sent| {
             let completed = sent.clone().completed_from(&earlier.asked.resources);
             Ok((sent, completed.typed()?, completed))
@@ -119,8 +119,8 @@ impl Guard {
             |error: &_| judge.unknown(Rule::Verify, &format!("cannot read the update: {error}"));
         let Ok((sent, typed, completed)) = read.inspect_err(unreadable) else { return Ok(None) };
 
-        let tree = self.observe(&typed, node);
-        let plan = earlier.plan.for_update(&typed, self.site(node, &tree), judge)?;
+        let ancestry = self.observe(&typed, node);
+        let plan = earlier.plan.for_update(&typed, self.context(node, &ancestry), judge)?;
         let edited = (!plan.edits.is_empty())
             .then(|| serde_json::to_vec(&plan.edits.apply_to_resources(sent)).ok());
         let mut asked = earlier.asked.clone();
@@ -143,10 +143,10 @@ impl Guard {
 
 fn check_memory(
     group: &Group,
-    plan: &Plan,
-    earlier: &Plan,
+    plan: &ContainerPlan,
+    earlier: &ContainerPlan,
     judge: &mut Judge,
-) -> Result<(), Refusal> {
+) -> Result<(), RuleRefusal> {
     let version = group.cgroup.version();
     let (file, _) = memory_shrink::files(version);
     if !judge.checks(Rule::MemoryShrink)
@@ -169,7 +169,7 @@ fn check_memory(
 
 /// Makes the CPU writes that the kernel would refuse in the order that runtimes and systemd use:
 /// a burst falls before its quota, and on v1 the period moves while the quota is lifted.
-fn clear_the_way(group: &Group, plan: &Plan, before: &[Limit]) {
+fn clear_the_way(group: &Group, plan: &ContainerPlan, before: &[Limit]) {
     let old = |limit: &Limit| limit::find(before, &limit.name).map(|old| &old.value);
     let steps = plan.limits.iter().rev().filter_map(|limit| match (&limit.value, old(limit)?) {
         (Value::Number(burst), Value::Number(old)) if limit.is_burst() => {

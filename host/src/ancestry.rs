@@ -6,7 +6,7 @@ use std::io;
 
 use cgward_policy::CgroupVersion::{V1, V2};
 use cgward_policy::limit::{controller_of, weight_file};
-use cgward_policy::node::{Ancestor, Ceiling, Node, Tree};
+use cgward_policy::node::{Ancestor, Ancestry, Ceiling, Node};
 use cgward_policy::path::Location;
 use cgward_policy::rules::delegation::Enable;
 use cgward_policy::rules::verify::is_file_name;
@@ -26,35 +26,35 @@ pub fn observe(
     location: Option<&Location>,
     resources: &LinuxResources,
     node: &Node,
-) -> Tree {
+) -> Ancestry {
     if node.rootless {
-        return Tree::default();
+        return Ancestry::default();
     }
     let paths: Vec<&str> = location.into_iter().flat_map(Location::ancestors).collect();
     let root = mounts.cgroup("/");
-    let mut tree = Tree::default();
+    let mut ancestry = Ancestry::default();
     match node.cgroup {
         V1 => {
             let controllers = table::files(V1).map(|(file, _)| controller_of(file.name));
-            tree.available = Some(
+            ancestry.available = Some(
                 controllers.filter(|name| root.path(name).is_some()).map(str::to_owned).collect(),
             );
-            tree.cpu_ceiling = paths.iter().rev().find_map(|path| ceiling(mounts, path));
+            ancestry.cpu_ceiling = paths.iter().rev().find_map(|path| ceiling(mounts, path));
         }
         V2 => {
-            tree.available = names(&root, "cgroup.controllers");
+            ancestry.available = names(&root, "cgroup.controllers");
             let units =
                 location.is_some_and(|location| location.unit.is_some()).then(UnitFiles::live);
-            tree.ancestors =
+            ancestry.ancestors =
                 paths.iter().map(|path| ancestor(mounts, path, units.as_ref())).collect();
         }
     }
     let keys = resources.unified().iter().flatten().map(|(key, _)| key.as_str());
     let weight = resources.block_io().is_some().then(|| weight_file(node.cgroup));
     let asked = keys.filter(|key| node.cgroup == V2 && is_file_name(key)).chain(weight);
-    tree.lacking =
-        asked.filter(|name| lacks(mounts, &tree, &paths, name)).map(str::to_owned).collect();
-    tree
+    ancestry.lacking =
+        asked.filter(|name| lacks(mounts, &ancestry, &paths, name)).map(str::to_owned).collect();
+    ancestry
 }
 
 fn names(cgroup: &Cgroup, file: &str) -> Option<BTreeSet<String>> {
@@ -89,9 +89,10 @@ pub fn slice_of(path: &str) -> &str {
 }
 
 /// Whether a cgroup that would have the file, if this kernel had it, does not.
-fn lacks(mounts: &Mounts, tree: &Tree, ancestors: &[&str], name: &str) -> bool {
+fn lacks(mounts: &Mounts, ancestry: &Ancestry, ancestors: &[&str], name: &str) -> bool {
     let controller = controller_of(name);
-    let offered = tree.available.as_ref().is_none_or(|available| available.contains(controller));
+    let offered =
+        ancestry.available.as_ref().is_none_or(|available| available.contains(controller));
     if !offered && table::files(mounts.version()).any(|(file, _)| file.is_named(name)) {
         // `delegation` says more about that.
         return false;
