@@ -13,18 +13,17 @@ pub mod explain;
 pub mod fix;
 pub mod install;
 pub mod manuals;
-pub mod node;
+pub mod options;
 pub mod report;
 pub mod running;
 pub mod socket;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
 use crate::exit::{Exit, Misuse};
-use crate::report::Format;
+pub use crate::options::{Global, Target};
 
 /// Explains, checks and repairs the cgroup limits of a containerd node.
 #[derive(Debug, Parser)]
@@ -34,18 +33,6 @@ pub struct Cli {
     global: Global,
     #[command(subcommand)]
     command: Command,
-}
-
-/// The options that every subcommand takes.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Global options")]
-pub struct Global {
-    /// Text for people, or JSON for programs
-    #[arg(long, short, global = true, value_enum, value_name = "FORMAT", default_value_t)]
-    pub output: Format,
-    /// containerd's socket [default: the one that this node's containerd serves]
-    #[arg(long, global = true, value_name = "SOCKET")]
-    pub address: Option<PathBuf>,
 }
 
 #[derive(Debug, Subcommand)]

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use cgward::edit::toml;
-use cgward::node::containerd::{CRI_PLUGINS, Config, Handlers, edit, own_options};
-use cgward::node::root::Root;
-use cgward::node::version::Version;
+use cgward_node::containerd::{CRI_PLUGINS, Config, Handlers, edit};
+use cgward_node::root::Root;
+use cgward_node::version::Version;
 use cgward_policy::Driver;
 use cgward_proto::cri::StatusResponse;
 use cgward_proto::grpc;
@@ -34,7 +34,7 @@ pub fn fuzz(input: &[u8]) {
             assert!(edited.is_none_or(|edited| toml::meaning(&edited).is_some()));
         }
     }
-    let _ = own_options::with_driver(drop_in, Driver::Systemd);
+    let _ = edit::options_with_driver(drop_in, Driver::Systemd);
     install_and_remove(text);
 }
 

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use cgward::node::kubelet::document;
-use cgward::node::launch;
-use cgward::node::version::Version;
+use cgward_node::kubelet::document;
+use cgward_node::launch;
+use cgward_node::version::Version;
 use cgward_policy::config::Config;
 use cgward_policy::limit::Limit;
 use cgward_policy::node::{Node, Systemd};

@@ -6,14 +6,13 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
+use cgward_node::Node;
+use cgward_node::containerd::Handlers;
+use cgward_node::live::ApiError;
+use cgward_node::version::Version;
 use cgward_policy::finding::{Finding, Status};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
-
-use crate::node::Node;
-use crate::node::containerd::Handlers;
-use crate::node::live::ApiError;
-use crate::node::version::Version;
 
 pub const FEATURES_DIRECTORY: &str = "/etc/kubernetes/node-feature-discovery/features.d";
 const FILE: &str = "cgward";
@@ -53,7 +52,7 @@ pub async fn judge(node: &Node, findings: &[Finding], name: &str) -> Handler {
     }
 }
 
-fn ours<'a>(handlers: &'a Handlers, name: &str) -> Option<&'a crate::node::containerd::Handler> {
+fn ours<'a>(handlers: &'a Handlers, name: &str) -> Option<&'a cgward_node::containerd::Handler> {
     handlers.get(name).filter(|handler| handler.is_ours())
 }
 

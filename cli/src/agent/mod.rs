@@ -30,7 +30,7 @@ use self::scan::{Scan, Scanner};
 use self::serve::Page;
 use crate::Global;
 use crate::exit::{Exit, Misuse};
-use crate::node::Target;
+use crate::options::Target;
 use crate::report::{Format, Report, note, print};
 
 /// Reloads come in bursts, and systemd rewrites files for a moment after each.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use cgward_host::record::{RECORD_DIRECTORY, Record};
+use cgward_node::root::Root;
 use cgward_policy::config::Config;
 use cgward_policy::finding::{Finding, Status};
 use tokio::time::timeout;
@@ -14,8 +15,7 @@ use super::label::{self, Handler};
 use super::tally::{Counts, Tally};
 use super::{shims, trouble};
 use crate::drift::findings::Drift;
-use crate::node::root::Root;
-use crate::node::{Node, Target};
+use crate::options::Target;
 use crate::report::Report;
 use crate::running::Running;
 use crate::{Global, doctor, drift};
@@ -87,7 +87,7 @@ impl<'a> Scanner<'a> {
             Err(error) => scan.node.push(trouble("shim-record", &error.into())),
         }
         scan.actions = self.tally.counts().clone();
-        match within_deadline(Node::observe(&self.root, self.target, self.global)).await {
+        match within_deadline(self.target.observe(&self.root, self.global)).await {
             Ok(node) => {
                 let findings = doctor::examine(&node);
                 scan.handler = label::judge(&node, &findings, self.handler).await;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 
-use crate::node::process::Process;
-use crate::node::version::Version;
+use cgward_node::process::Process;
+use cgward_node::version::Version;
 
 pub const NAME: &str = "containerd-shim-cgward-v2";
 

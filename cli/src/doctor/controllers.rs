@@ -1,14 +1,14 @@
 //! Whether the kubelet can have its controllers, and keep them.
 
+use cgward_node::Node;
+use cgward_node::cgroups::Veto;
+use cgward_node::live::controllers::{NEEDED_V2, Withheld, needed};
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::{CgroupVersion, Driver};
 
 use super::verdict::{
     self, Detail, Verdict, finding, observed, of_problem, or_pass, pass, skip, some_of,
 };
-use crate::node::Node;
-use crate::node::cgroups::Veto;
-use crate::node::live::controllers::{NEEDED_V2, Withheld, needed};
 
 /// The first kubelet that asks systemd for cpuset, and then only without a CPU manager policy.
 const KUBELET_PINS_CPUSET: u32 = 32;

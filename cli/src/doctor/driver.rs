@@ -1,16 +1,16 @@
 //! Whether the kubelet, each handler and the init system fit together.
 
+use cgward_node::Node;
+use cgward_node::containerd::Handler;
+use cgward_node::drivers::{Evidence, KubeletDriver, Setup};
+use cgward_node::init::Init;
+use cgward_node::source::Origin;
 use cgward_policy::Driver;
 use cgward_policy::config::{Action, Rule};
 use cgward_policy::finding::{Finding, Status};
 
 use super::obstacles::{obstacle, place_of, switch_obstacle, switch_steps};
 use super::verdict::{self, Detail, Verdict, count, finding, or_pass, pass, skip, unknown};
-use crate::node::Node;
-use crate::node::containerd::Handler;
-use crate::node::drivers::{Evidence, KubeletDriver, Setup};
-use crate::node::init::Init;
-use crate::node::source::Origin;
 
 const OTHER_RUNTIMES: [&str; 3] = ["crio", "cri-dockerd", "dockershim"];
 

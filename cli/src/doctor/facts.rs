@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use cgward_node::Node;
+use cgward_node::launch::Launch;
 use cgward_policy::finding::one_line;
 use cgward_policy::{CgroupVersion, Driver};
 use serde::Serialize;
 
 use super::verdict::{count, span};
-use crate::node::Node;
-use crate::node::launch::Launch;
 
 #[derive(Debug, Serialize)]
 pub struct Facts {

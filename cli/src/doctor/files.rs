@@ -1,16 +1,16 @@
 //! Whether each configuration can be read, and is the one that its daemon runs on.
 
 use cgward_host::config::CONFIG_PATH;
+use cgward_node::Node;
+use cgward_node::init::Init;
+use cgward_node::live::ApiError;
+use cgward_node::source::{Origin, Problem};
 use cgward_policy::finding::{Finding, Status};
 
 use super::verdict::{
     self, Detail, Verdict, count, finding, of_problem, or_pass, pass, skip, unknown,
 };
 use crate::drift::findings::FINDING_IDS;
-use crate::node::Node;
-use crate::node::init::Init;
-use crate::node::live::ApiError;
-use crate::node::source::{Origin, Problem};
 
 pub fn own(node: &Node) -> Verdict {
     let config = node.own_config.as_ref().map_err(of_problem)?;

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use cgward_node::Node;
+use cgward_node::containerd::Handler;
 use cgward_policy::finding::{Finding, Status};
 
 use super::files::where_it_counts;
 use super::verdict::{self, Detail, Verdict, finding, of_problem, or_pass, skip, some_of};
-use crate::node::Node;
-use crate::node::containerd::Handler;
 
 const PATH_REMEDY: &str = "upgrade containerd to 1.6.21, 1.7.1 or later; or put the shim on \
     containerd's PATH and set runtime_type = \"io.containerd.cgward.v2\", with the options in a \

@@ -1,9 +1,9 @@
 //! Scopes and shims that containerd has forgotten.
 
+use cgward_node::Node;
 use cgward_policy::finding::Status;
 
 use super::verdict::{self, Verdict, count, finding, observed, pass, skip, some_of};
-use crate::node::Node;
 
 pub fn scopes(node: &Node) -> Verdict {
     let live = verdict::live(node)?;

@@ -12,11 +12,12 @@ mod shutdown;
 pub mod verdict;
 mod versions;
 
+use cgward_node::Node;
 use cgward_policy::finding::{Finding, Status};
 
 use crate::Global;
 use crate::exit::Exit;
-use crate::node::{Node, Target};
+use crate::options::Target;
 use crate::report::Report;
 pub use controllers::harmful_vetoes;
 use facts::Facts;
@@ -76,7 +77,7 @@ struct Extra {
 }
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
-    let node = Node::observe(&args.target.root()?, &args.target, global).await;
+    let node = args.target.observe(&args.target.root()?, global).await;
     let report = Report::new(examine(&node), Extra { node: Facts::of(&node) });
     report.ignoring(&node.config()).print(global.output, |report| {
         format!("{}\n{}\n{}\n", report.extra.node, report.findings_text(), tally(&report.findings))

@@ -1,13 +1,13 @@
 //! When `fix` must leave a driver alone, and what the operator does then.
 
+use cgward_node::Node;
+use cgward_node::containerd::Handler;
+use cgward_node::init::Init;
+use cgward_node::source::Origin;
 use cgward_policy::Driver;
 
 use super::driver::disagrees;
 use super::files::where_it_counts;
-use crate::node::Node;
-use crate::node::containerd::Handler;
-use crate::node::init::Init;
-use crate::node::source::Origin;
 
 /// The file in which a handler's driver is, or would be, set.
 pub fn place_of(node: &Node, handler: &Handler) -> Origin {

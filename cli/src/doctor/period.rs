@@ -3,14 +3,14 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use cgward_node::Node;
+use cgward_node::kubelet::DEFAULT_CPU_PERIOD;
+use cgward_node::source::Sourced;
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
 use super::driver::in_use;
 use super::verdict::{self, Detail, Verdict, finding, pass, skip, unknown};
-use crate::node::Node;
-use crate::node::kubelet::DEFAULT_CPU_PERIOD;
-use crate::node::source::Sourced;
 
 const KERNEL_BOUNDS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
 const SYSTEMD_KNOWS_PERIODS: u32 = 242;

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use cgward_node::Node;
+use cgward_node::init::Init;
+use cgward_node::kubelet::Kubelet;
+use cgward_node::source::Sourced;
 use cgward_policy::finding::{Finding, Status};
 
 use super::verdict::{self, Detail, Verdict, finding, observed, of_problem, pass, skip, span};
-use crate::node::Node;
-use crate::node::init::Init;
-use crate::node::kubelet::Kubelet;
-use crate::node::source::Sourced;
 
 fn configured(node: &Node) -> Result<(&Kubelet, &Sourced<Duration>), Box<Finding>> {
     let (kubelet, settings) = verdict::kubelet(node)?;

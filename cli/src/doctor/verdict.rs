@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use cgward_node::Node;
+use cgward_node::drivers::Setup;
+use cgward_node::kubelet::{Kubelet, Settings};
+use cgward_node::live::{Live, Observed};
+use cgward_node::source::{Origin, Problem};
 use cgward_policy::finding::{Finding, Status, Subject};
-
-use crate::node::Node;
-use crate::node::drivers::Setup;
-use crate::node::kubelet::{Kubelet, Settings};
-use crate::node::live::{Live, Observed};
-use crate::node::source::{Origin, Problem};
 
 /// A check's findings, or the one that says why it could not be made.
 pub type Verdict = Result<Vec<Finding>, Box<Finding>>;

@@ -1,12 +1,12 @@
 //! Versions that are known not to work together.
 
+use cgward_node::Node;
+use cgward_node::containerd::ignores_runtime_path;
+use cgward_node::version::Version;
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
 use super::verdict::{Verdict, finding, or_pass, skip};
-use crate::node::Node;
-use crate::node::containerd::ignores_runtime_path;
-use crate::node::version::Version;
 
 /// What is known of the node. A combination with an unknown part is not reported.
 #[derive(Debug, Default)]

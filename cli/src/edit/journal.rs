@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cgward_host::files::read_limited;
+use cgward_node::root::{Entry, Root};
 use serde::{Deserialize, Serialize};
 
 use super::{Change, missing_above, put, remove_if_empty, sweep_beside};
-use crate::node::root::{Entry, Root};
 
 pub const JOURNAL_PATH: &str = "/var/lib/cgward/undo.json";
 const LOCK_PATH: &str = "/run/cgward-edit.lock";

@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use cgward_host::files::{Persistence, write_atomic};
+use cgward_node::root::{Entry, Root};
 use cgward_policy::finding::one_line;
 use serde::{Deserialize, Serialize};
 
-use crate::node::root::{Entry, Root};
 pub use journal::{Journal, Record};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

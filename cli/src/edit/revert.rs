@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use cgward_node::root::Entry;
 use serde_json::Value as Json;
 
 use super::{Change, toml};
-use crate::node::root::Entry;
 
 /// Says, from its keys, whether a table that the change added goes even if it has been edited.
 pub type Owns<'a> = &'a dyn Fn(&[&str]) -> bool;

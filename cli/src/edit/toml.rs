@@ -6,10 +6,9 @@
 
 use std::ops::Range;
 
+use cgward_node::root::BOM;
 use serde_json::{Map, Value as Json};
 use toml_edit::{Document, DocumentMut, Item, Key, Table, Value};
-
-use crate::node::root::BOM;
 
 /// Starts the comment above each table that we add. The comment goes when the table does.
 pub const MARK: &str = "# Added by cgward install";

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cgward_node::Node;
+use cgward_node::live::PIN_UNIT;
+use cgward_node::live::controllers::{NEEDED_V2, Withheld};
+use cgward_node::root::{Entry, Root};
+
 use super::plan::{Aftermath, Covers, Plan, Refusal, Step};
 use crate::doctor::harmful_vetoes;
-use crate::node::Node;
-use crate::node::live::PIN_UNIT;
-use crate::node::live::controllers::{NEEDED_V2, Withheld};
-use crate::node::root::{Entry, Root};
 
 const UNITS: &str = "/etc/systemd/system";
 /// Drop-ins apply in order of name, and these must have the last word.

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use cgward_node::Node;
+use cgward_node::containerd::{Handler, edit};
+use cgward_node::kubelet::{DRIVER_KEY, document};
+use cgward_node::root::Root;
 use cgward_policy::Driver;
 
 use super::plan::{Aftermath, Covers, Plan, Refusal};
 use crate::doctor::driver::{disagrees, in_use};
 use crate::doctor::obstacles::{obstacle, place_of, switch_obstacle};
-use crate::node::Node;
-use crate::node::containerd::{Handler, edit, own_options};
-use crate::node::kubelet::{DRIVER_KEY, document};
-use crate::node::root::Root;
 
 /// Gives each idle runc handler the kubelet's driver.
 pub fn align(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
@@ -95,7 +95,7 @@ fn set_handlers(
         let path = place_of(&node, handler).path;
         let text = root.read_text(&path)?.unwrap_or_default();
         let edited = match handler.options_file {
-            Some(_) => own_options::with_driver(&text, driver),
+            Some(_) => edit::options_with_driver(&text, driver),
             None => edit::with_driver(&text, config.cri_plugin, handler, driver),
         };
         root.stage_content(&path, edited.ok_or_else(|| uneditable(&path))?)?;

@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::doctor::CHECKS;
 use crate::edit::{Change, Journal};
 use crate::exit::Exit;
-use crate::node::{Node, Target};
+use crate::options::Target;
 use crate::report::Report;
 use crate::{Global, drift};
 pub use plan::can_mend;
@@ -101,7 +101,7 @@ async fn mend_node(args: &Args, global: &Global) -> anyhow::Result<(Vec<Finding>
     let journal = journal.transpose()?;
     let records = journal.iter().flat_map(Journal::records);
     let records: Vec<_> = records.filter(|record| args.covers(&record.purpose)).cloned().collect();
-    let node = Node::observe(&root, &args.target, global).await;
+    let node = args.target.observe(&root, global).await;
     let config = node.config();
     let mut session = Session::new(root, node, journal.filter(|_| args.writes()));
     if args.undo {

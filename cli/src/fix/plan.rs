@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use cgward_node::Node;
+use cgward_node::root::Root;
+use cgward_node::source::Problem;
 use cgward_policy::finding::Finding;
 
 use super::{controllers, driver, shutdown};
-use crate::node::Node;
-use crate::node::root::Root;
-use crate::node::source::Problem;
 
 /// Stages the changes on the root. No plan means that there is nothing that it can do.
 pub type Planner = fn(&Node, &mut Root) -> Result<Option<Plan>, Refusal>;

@@ -1,14 +1,14 @@
 //! One run of `fix`. Each plan is made for the node as the plans before it left it.
 
 use anyhow::{Result, anyhow};
+use cgward_node::Node;
+use cgward_node::root::Root;
 use cgward_policy::finding::{Finding, Status};
 
 use super::plan::{Aftermath, Refusal, can_mend, planner};
 use super::steps;
 use crate::doctor::Check;
 use crate::edit::{Change, Journal, Record};
-use crate::node::Node;
-use crate::node::root::Root;
 
 pub struct Session {
     root: Root,

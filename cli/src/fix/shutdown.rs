@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use cgward_node::Node;
+use cgward_node::init::Init;
+use cgward_node::logind::{DELAY_KEY, KUBELET_DROP_IN, LOCAL_DROP_INS, Logind, kubelet_drop_in};
+use cgward_node::root::{Entry, NULL_DEVICE, Root, file_name};
 use cgward_policy::systemd_syntax::{assignments, lines};
 
 use super::plan::{Aftermath, Covers, Plan, Refusal};
-use crate::node::Node;
-use crate::node::init::Init;
-use crate::node::logind::{DELAY_KEY, KUBELET_DROP_IN, LOCAL_DROP_INS, Logind, kubelet_drop_in};
-use crate::node::root::{Entry, NULL_DEVICE, Root, file_name};
 
 /// Silences every assignment that is read after the kubelet's. A file of ours that sorted last
 /// would do for today, and then cap the next increase of the grace period in its turn.

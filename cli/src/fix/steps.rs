@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use cgward_host::bus::Bus;
 use cgward_host::{logind, manager};
+use cgward_node::live::PIN_UNIT;
 use tokio::time::{Instant, sleep};
 
 use super::plan::Step;
 use crate::doctor::verdict::span;
-use crate::node::live::PIN_UNIT;
 
 const RELOAD_DEADLINE: Duration = Duration::from_secs(10);
 const RELOAD_POLL: Duration = Duration::from_millis(50);

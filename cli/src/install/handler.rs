@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cgward_node::Node;
+use cgward_node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE};
 use cgward_policy::Driver;
 use serde_json::{Map, Value, json};
 
 use super::outcome::refusal;
 use crate::edit::toml::{self, MARK};
 use crate::exit::Misuse;
-use crate::node::Node;
-use crate::node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE};
 
 pub const DEFAULT_NAME: &str = "cgward";
 const OUR_TYPE: &str = "io.containerd.cgward.v2";
@@ -43,7 +43,7 @@ pub fn marked_in(text: &str) -> impl Iterator<Item = &str> {
 
 /// Older versions accept `runtime_path`, and silently start the stock shim all the same.
 pub fn honours_runtime_path(node: &Node) -> bool {
-    !crate::node::containerd::ignores_runtime_path(node.containerd.version)
+    !cgward_node::containerd::ignores_runtime_path(node.containerd.version)
 }
 
 /// Fails if no handler of ours could work under this name.

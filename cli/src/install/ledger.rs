@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cgward_node::Node;
+use cgward_node::containerd::CRI_PLUGINS;
+use cgward_node::root::{Entry, Root, file_name};
 
 use super::handler::{default_keys, keys, marked_in};
 use super::outcome::refusal;
 use super::place::{self, is_generated};
 use crate::edit::{Change, Record, toml};
-use crate::node::Node;
-use crate::node::containerd::CRI_PLUGINS;
-use crate::node::root::{Entry, Root, file_name};
 
 /// What a file needed before it could take a handler. Others may come to rely on it.
 pub const GROUNDWORK: &str = "install/groundwork";

@@ -14,14 +14,15 @@ mod validate;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cgward_node::Node;
+use cgward_node::root::Root;
 use cgward_policy::config::Mode;
 use cgward_policy::finding::Status;
 
 use crate::Global;
 use crate::edit::{Change, Journal, Record};
 use crate::exit::Exit;
-use crate::node::root::Root;
-use crate::node::{Node, Target};
+use crate::options::Target;
 use outcome::{Outcome, refusal};
 use place::Form;
 use plan::Plan;
@@ -83,7 +84,7 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
 async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<()> {
     let root = args.target.root()?;
     let mut journal = Journal::open(&root, args.writes())?;
-    let node = Node::observe(&root, &args.target, global).await;
+    let node = args.target.observe(&root, global).await;
     let shim = Shim::find(&node, &root, args.shim.as_deref())?;
     let plan = plan::plan(args, &node, &root, journal.records(), &shim.path)?;
     if args.print {

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use cgward_node::source::Problem;
 use cgward_policy::finding::{Finding, Status};
 use serde::Serialize;
 
 use crate::edit::Change;
 use crate::exit::Exit;
-use crate::node::source::Problem;
 use crate::report::{Format, Report};
 
 /// A reason not to go on, which is the node's and not the command line's.

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cgward_node::Node;
+use cgward_node::containerd::{CRI_PLUGINS, Config};
+use cgward_node::root::Root;
+use cgward_node::version::Version;
 
 use super::handler::{DEFAULT_NAME, default_keys, keys};
 use super::outcome::refusal;
 use crate::edit::toml;
-use crate::node::Node;
-use crate::node::containerd::{CRI_PLUGINS, Config};
-use crate::node::root::Root;
-use crate::node::version::Version;
 
 const BASE_TEMPLATE: &str = "{{ template \"base\" . }}\n";
 const NODE_CONFIG: &str =

@@ -5,6 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cgward_host::config::CONFIG_PATH;
+use cgward_node::Node;
+use cgward_node::containerd::{Config, Handler, Handlers};
+use cgward_node::init::Init;
+use cgward_node::root::Root;
+use cgward_node::version::Version;
 use cgward_policy::Driver;
 use cgward_policy::config::Mode;
 
@@ -14,11 +19,6 @@ use super::ledger::{self, GROUNDWORK, SUPPORT};
 use super::outcome::refusal;
 use super::place::{self, Addition, Form, Place, is_generated};
 use crate::edit::{Change, Record, toml};
-use crate::node::Node;
-use crate::node::containerd::{Config, Handler, Handlers};
-use crate::node::init::Init;
-use crate::node::root::Root;
-use crate::node::version::Version;
 
 /// Changes that make one record. After each step, containerd can start.
 pub struct Step {

@@ -6,17 +6,18 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use cgward_host::bus::{Bus, Object};
 use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
+use cgward_node::Node;
+use cgward_node::containerd::Handlers;
+use cgward_node::live::{Api, ApiError};
+use cgward_node::root::Root;
+use cgward_node::socket;
+use cgward_node::version::Version;
 use tokio::time::{Instant, sleep};
 
 use super::outcome::refusal;
 use super::place::is_generated;
+use crate::Global;
 use crate::fix::steps;
-use crate::node::Node;
-use crate::node::containerd::Handlers;
-use crate::node::live::{Api, ApiError};
-use crate::node::root::Root;
-use crate::node::version::Version;
-use crate::{Global, socket};
 
 /// containerd reconnects to every shim before its CRI answers.
 const SERVE_DEADLINE: Duration = Duration::from_secs(120);
@@ -100,7 +101,7 @@ impl Daemon {
     }
 
     async fn ask(&self) -> Result<Api, ApiError> {
-        let channel = socket::connect_to(&self.socket).await;
+        let channel = socket::connect(&self.socket).await;
         Api::ask(&channel.map_err(|e| ApiError::Unreachable(e.to_string()))?, self.version).await
     }
 

@@ -6,6 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
+use cgward_node::Node;
+use cgward_node::containerd::OUR_SHIM;
+use cgward_node::root::{Root, file_name};
+use cgward_node::version::Version;
 
 use super::handler::honours_runtime_path;
 use super::ledger::SUPPORT;
@@ -13,10 +17,6 @@ use super::outcome::refusal;
 use super::plan::Step;
 use crate::edit::{Change, sweep_beside};
 use crate::exit::Misuse;
-use crate::node::Node;
-use crate::node::containerd::OUR_SHIM;
-use crate::node::root::{Root, file_name};
-use crate::node::version::Version;
 
 pub const USUAL_PATH: &str = "/usr/local/bin/containerd-shim-cgward-v2";
 /// Exists while the file at the usual path is our copy. The journal cannot hold a program.

@@ -1,6 +1,9 @@
 //! `cgward uninstall`: takes back what `install` added, and keeps what others have written since.
 
 use anyhow::Result;
+use cgward_node::Node;
+use cgward_node::containerd::Handlers;
+use cgward_node::root::Root;
 use cgward_policy::finding::Status;
 
 use super::ledger::{self, GROUNDWORK, SUPPORT, handler_of};
@@ -12,9 +15,7 @@ use super::{SERVED, handler, shim, users, validate};
 use crate::Global;
 use crate::edit::{Change, Journal, Record};
 use crate::exit::Exit;
-use crate::node::containerd::Handlers;
-use crate::node::root::Root;
-use crate::node::{Node, Target};
+use crate::options::Target;
 
 const ID: &str = "uninstall";
 
@@ -47,7 +48,7 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
 
 async fn check_unused(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<()> {
     let root = args.target.root()?;
-    let node = Node::observe(&root, &args.target, global).await;
+    let node = args.target.observe(&root, global).await;
     outcome.findings = users::of_shim(&node, &root, node.api().map(|api| &api.handlers));
     outcome.findings.iter_mut().for_each(|finding| finding.status = Status::Fail);
     node.containerd.config?;
@@ -61,7 +62,7 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     let root = args.target.root()?;
     let mut journal = Journal::open(&root, !args.dry_run)?;
     let records = journal.records().to_vec();
-    let node = Node::observe(&root, &args.target, global).await;
+    let node = args.target.observe(&root, global).await;
     let installed = ledger::installed(&node, &root, &records);
     let is_wanted = |name: &&str| args.handler.as_deref().is_none_or(|wanted| wanted == *name);
     let names: Vec<&str> = installed.iter().map(String::as_str).filter(is_wanted).collect();

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use cgward_host::files::read_limited;
+use cgward_node::Node;
+use cgward_node::containerd::{Handler, Handlers, OUR_SHIM};
+use cgward_node::root::{Root, file_name};
 use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 
 use super::place::is_generated;
-use crate::node::Node;
-use crate::node::containerd::{Handler, Handlers, OUR_SHIM};
-use crate::node::root::{Root, file_name};
 
 const ID: &str = "shim-in-use";
 

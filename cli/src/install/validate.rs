@@ -6,14 +6,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgward_node::Node;
+use cgward_node::containerd::CRI_PLUGINS;
+use cgward_node::process::Process;
+use cgward_node::root::Root;
 
 use super::handler::keys;
 use super::outcome::refusal;
 use crate::edit::toml;
-use crate::node::Node;
-use crate::node::containerd::CRI_PLUGINS;
-use crate::node::process::Process;
-use crate::node::root::Root;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 

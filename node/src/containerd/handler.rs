@@ -1,0 +1,110 @@
+//! Runtime handlers, from containerd's files or from the running daemon.
+
+use std::path::{Path, PathBuf};
+
+use cgward_policy::Driver;
+use serde_json::Value;
+
+use crate::root::file_name;
+use crate::source::{Origin, Problem};
+use crate::version::Version;
+
+pub const RUNC_TYPE: &str = "io.containerd.runc.v2";
+pub const DRIVER_OPTION: &str = "SystemdCgroup";
+pub const OUR_SHIM: &str = "containerd-shim-cgward-v2";
+
+#[derive(Clone, Debug)]
+pub struct Handler {
+    pub name: String,
+    pub runtime_type: String,
+    pub runtime_path: Option<PathBuf>,
+    /// Whether this containerd starts the shim of `runtime_type` in spite of `runtime_path`.
+    pub is_path_ignored: bool,
+    pub has_options: bool,
+    /// For cgward's own type: the file that `ConfigPath` names, which replaces all other options.
+    pub options_file: Option<PathBuf>,
+    /// Why that file is of no use to the shim, or an option does not reach it.
+    pub options_problem: Option<Problem>,
+    pub binary_name: Option<String>,
+    /// The driver that its options select, which means something only if [`Self::has_driver`].
+    pub driver: Driver,
+    /// Where `SystemdCgroup` is set, and where the handler is defined.
+    pub driver_origin: Option<Origin>,
+    pub origin: Option<Origin>,
+    /// Its whole table.
+    pub settings: Value,
+    /// A key that resembles `SystemdCgroup`, among the options or beside them.
+    pub lookalike: Option<Origin>,
+}
+
+impl Handler {
+    /// The shim that it names: a path, or a name to look up.
+    pub fn shim(&self) -> PathBuf {
+        let named = match self.runtime_type.rsplit('.').collect::<Vec<_>>()[..] {
+            [version, name, ..] if !self.runtime_type.starts_with('/') => {
+                format!("containerd-shim-{name}-{version}")
+            }
+            _ => self.runtime_type.clone(),
+        };
+        self.runtime_path.clone().unwrap_or_else(|| named.into())
+    }
+
+    pub fn is_ours(&self) -> bool {
+        file_name(&self.shim()) == OUR_SHIM
+    }
+
+    /// Whether containerd does start cgward's shim for it.
+    pub fn runs_our_shim(&self) -> bool {
+        self.is_ours() && !self.is_path_ignored
+    }
+
+    /// Whether `SystemdCgroup` means to its shim what it means to the stock one.
+    pub fn has_driver(&self) -> bool {
+        self.is_runc() || self.is_ours()
+    }
+
+    /// Whether it takes runc's options, `SystemdCgroup` among them.
+    pub fn is_runc(&self) -> bool {
+        matches!(self.runtime_type.as_str(), RUNC_TYPE | "io.containerd.runc.v1")
+    }
+
+    /// The OCI runtime that its shim executes.
+    pub fn runtime(&self) -> Option<&Path> {
+        let name = self.binary_name.as_deref().unwrap_or("runc");
+        self.has_driver().then_some(Path::new(name))
+    }
+
+    /// The place that decides its driver.
+    pub fn place(&self) -> Option<&Origin> {
+        self.driver_origin.as_ref().or(self.origin.as_ref())
+    }
+
+    /// What makes two handlers behave alike, wherever they are written.
+    pub fn behaviour(&self) -> impl PartialEq + std::fmt::Debug {
+        (&self.name, &self.runtime_type, &self.runtime_path, &self.binary_name, self.driver)
+    }
+}
+
+/// These releases parse `runtime_path` and report it, but do not pass it on to the task.
+pub fn ignores_runtime_path(containerd: Version) -> bool {
+    containerd < Version(1, 6, 21) || containerd == Version(1, 7, 0)
+}
+
+#[derive(Clone, Debug)]
+pub struct Handlers {
+    pub default: String,
+    /// In order of name.
+    pub all: Vec<Handler>,
+}
+
+impl Handlers {
+    pub fn get(&self, name: &str) -> Option<&Handler> {
+        self.all.iter().find(|handler| handler.name == name)
+    }
+
+    /// The handler whose driver containerd 2 tells the kubelet, if one decides.
+    pub fn deciding(&self) -> Option<&Handler> {
+        let mut in_order = self.get(&self.default).into_iter().chain(&self.all);
+        in_order.find(|handler| handler.runtime_type == RUNC_TYPE && handler.has_options)
+    }
+}

@@ -1,0 +1,122 @@
+//! containerd: how it is started, and what its files say.
+
+mod config;
+pub mod edit;
+mod handler;
+mod merge;
+mod read_handler;
+mod tree;
+
+use std::path::{Path, PathBuf};
+
+use crate::launch::Launch;
+use crate::layout::Layout;
+use crate::process::Process;
+use crate::root::Root;
+use crate::source::Problem;
+use crate::version::Version;
+pub use config::{CRI_PLUGINS, Config};
+pub use handler::{DRIVER_OPTION, Handler, Handlers, OUR_SHIM, RUNC_TYPE, ignores_runtime_path};
+
+const SEARCH_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+#[derive(Clone, Debug)]
+pub struct Containerd {
+    pub launch: Launch,
+    pub version: Version,
+    /// Whether `version` is only the oldest that reads this configuration.
+    pub is_version_assumed: bool,
+    pub config_path: PathBuf,
+    pub config: Result<Config, Problem>,
+    /// Handlers in drop-in directories beside the root file that nothing imports.
+    pub unimported: Vec<Handler>,
+}
+
+impl Containerd {
+    /// The node's containerd, not Docker's private one or another distribution's.
+    pub fn process<'a>(daemons: &'a [Process], layout: &Layout) -> Option<&'a Process> {
+        let is_containerd =
+            |daemon: &&Process| daemon.name() == "containerd" && !daemon.mentions("docker");
+        let mut candidates = daemons.iter().filter(is_containerd);
+        candidates.clone().find(|daemon| layout.owns(daemon)).or_else(|| candidates.next())
+    }
+
+    pub fn read(
+        root: &Root,
+        layout: &Layout,
+        process: Option<&Process>,
+        version: Option<Version>,
+    ) -> Self {
+        let found = Launch::find(root, process, layout.containerd_units);
+        let mut launch = found.clone().unwrap_or_default();
+        if !launch.runs("containerd") {
+            launch.arguments.clear();
+        }
+        let named = launch.path(&["config", "c"]);
+        let config_path = named.clone().unwrap_or_else(|| layout.containerd_config.into());
+        let is_version_assumed = version.is_none();
+        let version = version.unwrap_or_else(|| config::oldest_reader(root, &config_path));
+
+        let config = found.and_then(|_| Config::read(root, &config_path, version));
+        let config = match config {
+            Ok(config) if config.files.is_empty() && named.is_some() => {
+                Err(Problem::missing(&config_path, "--config"))
+            }
+            Err(problem) => Err(explain(root, layout, problem)),
+            config => config,
+        };
+        let unimported = config
+            .as_ref()
+            .map_or(Vec::new(), |config| unimported(root, &config_path, config, version));
+        Self { launch, version, is_version_assumed, config_path, config, unimported }
+    }
+
+    pub fn socket(&self, layout: &Layout) -> PathBuf {
+        let configured = || self.config.as_ref().ok()?.address.clone();
+        self.launch.path(&["address", "a"]).or_else(configured).unwrap_or(layout.socket.into())
+    }
+
+    /// The directory that holds a bundle for each task of Kubernetes.
+    pub fn bundles(&self, layout: &Layout) -> PathBuf {
+        let configured = || self.config.as_ref().ok()?.state.clone();
+        let state = self.launch.path(&["state"]).or_else(configured);
+        state.unwrap_or(layout.state.into()).join("io.containerd.runtime.v2.task/k8s.io")
+    }
+
+    /// Finds a shim or a runtime as containerd would.
+    pub fn locate(&self, root: &Root, program: &Path) -> Option<PathBuf> {
+        let own = self.launch.process.as_ref().and_then(Process::search_path);
+        let beside = self.launch.arguments.first().and_then(|first| Path::new(first).parent());
+        let directories = own.unwrap_or_else(|| SEARCH_PATH.map(PathBuf::from).into());
+        let directories = directories.iter().map(PathBuf::as_path).chain(beside);
+        let mut places = directories.map(|directory| directory.join(program));
+        places.find(|path| path.is_absolute() && root.is_executable(path))
+    }
+
+    pub async fn ask_version(&self) -> Option<Version> {
+        let installed = || self.locate(&Root::live(), Path::new("containerd"));
+        let program = self.launch.process.as_ref().map_or_else(installed, Process::program)?;
+        Version::ask(&program, "containerd").await
+    }
+
+    /// Whether it tells the kubelet which driver to use.
+    pub fn names_a_driver(&self) -> bool {
+        self.version >= Version(2, 0, 0)
+    }
+}
+
+/// A generated file is missing until its distribution has started, which is no fault.
+fn explain(root: &Root, layout: &Layout, problem: Problem) -> Problem {
+    if layout.generator_of(&problem.origin.path).is_none() || root.exists(&problem.origin.path) {
+        return problem;
+    }
+    let message = format!("does not exist until {} has started", layout.name);
+    Problem { message, remedy: "run on the started node".into(), is_fault: false, ..problem }
+}
+
+fn unimported(root: &Root, path: &Path, config: &Config, version: Version) -> Vec<Handler> {
+    let nearby = root.glob(&path.with_file_name("conf*.d/*.toml")).unwrap_or_default();
+    let unread = nearby.iter().filter(|path| !config.files.contains(path));
+    unread.flat_map(|path| config::declared_in(root, path, version)).collect()
+}

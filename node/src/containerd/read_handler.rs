@@ -1,0 +1,133 @@
+//! Builds handlers from their tables. containerd parses the options of runc's type; the shim
+//! parses those of cgward's own type, by other rules.
+
+use std::path::{Path, PathBuf};
+
+use cgward_policy::Driver;
+use serde_json::Value;
+
+use super::handler::{DRIVER_OPTION, Handler, Handlers, ignores_runtime_path};
+use super::tree::Tree;
+use crate::root::{BOM, Root};
+use crate::source::{Origin, Problem};
+use crate::version::Version;
+
+const BINARY_OPTION: &str = "BinaryName";
+/// Earlier releases give a shim of another type than runc's nothing but `ConfigPath`.
+const PASSES_TABLE: Version = Version(1, 7, 0);
+
+impl Handler {
+    /// From its table. The daemon reports the same table with two keys in camel case.
+    pub(super) fn new(name: &str, table: &Tree, containerd: Version) -> Self {
+        let either = |file, daemon| table.text(&[file]).or_else(|| table.text(&[daemon]));
+        let runtime_path = either("runtime_path", "runtimePath").map(PathBuf::from);
+        let mut handler = Self {
+            name: name.to_owned(),
+            runtime_type: either("runtime_type", "runtimeType").unwrap_or_default().to_owned(),
+            is_path_ignored: runtime_path.is_some() && ignores_runtime_path(containerd),
+            runtime_path,
+            has_options: table.at(&["options"]).is_some_and(|options| options.value.is_none()),
+            options_file: None,
+            options_problem: None,
+            binary_name: None,
+            driver: Driver::Cgroupfs,
+            driver_origin: None,
+            origin: table.origin.clone(),
+            settings: table.to_json(),
+            lookalike: [table.at(&["options"]), Some(table)]
+                .into_iter()
+                .find_map(|table| find(table?, DRIVER_OPTION)?.origin.clone()),
+        };
+        if handler.is_ours() && !handler.is_runc() {
+            read_table(&mut handler, table, containerd);
+        } else {
+            handler.take_options(|name| option(table, name, containerd));
+        }
+        handler
+    }
+
+    fn take_options<'a>(&mut self, option: impl Fn(&str) -> Option<&'a Tree>) {
+        let driver = option(DRIVER_OPTION);
+        let is_systemd = driver.is_some_and(|option| option.value == Some(Value::Bool(true)));
+        self.driver = Driver::from_systemd_cgroup(is_systemd);
+        self.driver_origin = driver.and_then(|option| option.origin.clone());
+        self.binary_name = option(BINARY_OPTION).and_then(|name| name.text(&[])).map(str::to_owned);
+    }
+}
+
+impl Handlers {
+    /// From the configuration in the CRI's verbose status.
+    pub fn from_status(config: &str, containerd: Version) -> Option<Self> {
+        let tree = Tree::from_json(&serde_json::from_str(config).ok()?);
+        let tables = &tree.at(&["containerd", "runtimes"])?.children;
+        Some(Self {
+            default: tree.text(&["containerd", "defaultRuntimeName"])?.to_owned(),
+            all: tables.iter().map(|(name, table)| Handler::new(name, table, containerd)).collect(),
+        })
+    }
+
+    /// Follows each `ConfigPath`. The shim reads that file for each pod, so no restart loads it.
+    #[must_use]
+    pub fn with_options_files(mut self, root: &Root) -> Self {
+        self.all.iter_mut().for_each(|handler| read_file(handler, root));
+        self
+    }
+}
+
+/// An option, under the spellings that this containerd's TOML library accepts.
+pub(super) fn option<'a>(table: &'a Tree, name: &str, containerd: Version) -> Option<&'a Tree> {
+    let options = &table.at(&["options"])?.children;
+    if containerd >= Version(2, 0, 0) {
+        return options
+            .iter()
+            .rev()
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, v)| v);
+    }
+    let (first, rest) = name.split_at(1);
+    let spellings =
+        [name.to_owned(), name.to_lowercase(), name.to_uppercase(), first.to_lowercase() + rest];
+    spellings.iter().find_map(|key| options.get(key))
+}
+
+fn read_table(handler: &mut Handler, table: &Tree, containerd: Version) {
+    let file = option(table, "ConfigPath", containerd).and_then(|path| path.text(&[]));
+    handler.options_file = file.map(Into::into);
+    let Some(options) = table.at(&["options"]).filter(|_| file.is_none()) else { return };
+    if containerd >= PASSES_TABLE {
+        handler.options_problem = take(handler, options).err();
+    } else if let Some(lost) = find(options, DRIVER_OPTION).or(find(options, BINARY_OPTION)) {
+        let message = format!("containerd {containerd} passes the shim no option but ConfigPath");
+        let remedy = "move the options into a file of their own, and name it in ConfigPath";
+        handler.options_problem = Some(lost.problem(Path::new("options"), message, remedy));
+    }
+}
+
+fn read_file(handler: &mut Handler, root: &Root) {
+    let Some(path) = handler.options_file.clone() else { return };
+    let mut read = || {
+        let text = root.read_text(&path)?.ok_or_else(|| root.missing(&path, "ConfigPath"))?;
+        take(handler, &Tree::parse(&path, text.trim_start_matches(BOM))?)
+    };
+    handler.options_problem = read().err();
+}
+
+fn take(handler: &mut Handler, options: &Tree) -> Result<(), Problem> {
+    handler.take_options(|name| find(options, name));
+    let is_flag = |option: &&Tree| option.value.as_ref().is_some_and(|value| value.is_boolean());
+    let Some(odd) = find(options, DRIVER_OPTION).filter(|option| !is_flag(option)) else {
+        return Ok(());
+    };
+    let origin = odd.origin.clone().unwrap_or_else(|| Origin::file("options"));
+    let message = format!("{DRIVER_OPTION} is not a boolean, so no pod starts");
+    Err(Problem::invalid(origin, message, "write true or false, without quotes"))
+}
+
+fn find<'a>(options: &'a Tree, name: &str) -> Option<&'a Tree> {
+    options.children.iter().rev().find(|(key, _)| spells(key, name)).map(|(_, value)| value)
+}
+
+/// To the shim, `SystemdCgroup` and `systemd_cgroup` are one key.
+pub(super) fn spells(key: &str, name: &str) -> bool {
+    key.replace(['_', '-'], "").eq_ignore_ascii_case(name)
+}

@@ -1,0 +1,125 @@
+//! TOML in which every value remembers where it was written, so that merged files can be traced.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+use toml_edit::{Document, Item};
+
+use crate::source::{Origin, Problem};
+
+#[derive(Clone, Debug, Default)]
+pub struct Tree {
+    /// `None` for a table.
+    pub value: Option<Value>,
+    pub children: BTreeMap<String, Tree>,
+    /// `None` for what containerd has built in.
+    pub origin: Option<Origin>,
+}
+
+impl Tree {
+    pub fn parse(path: &Path, text: &str) -> Result<Self, Problem> {
+        let document = Document::parse(text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let message = format!("is not valid TOML: {}", error.message().trim());
+            let origin = Origin::offset(path, text.as_bytes(), offset);
+            Problem::invalid(origin, message, "correct the syntax")
+        })?;
+        let breaks: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        let locate = |offset| Origin::line(path, 1 + breaks.partition_point(|&at| at < offset));
+        Ok(Self::from_item(document.as_item(), Origin::file(path), &locate))
+    }
+
+    fn from_item(item: &Item, origin: Origin, locate: &impl Fn(usize) -> Origin) -> Self {
+        let Some(table) = item.as_table_like() else {
+            let value = item.as_value().map_or(Value::Null, json);
+            return Self { value: Some(value), children: BTreeMap::new(), origin: Some(origin) };
+        };
+        let child = |(name, item): (&str, &Item)| {
+            let span = table.key(name).and_then(|key| key.span()).or_else(|| item.span());
+            let origin = span.map_or_else(|| origin.clone(), |span| locate(span.start));
+            (name.to_owned(), Self::from_item(item, origin, locate))
+        };
+        Self { value: None, children: table.iter().map(child).collect(), origin: Some(origin) }
+    }
+
+    pub fn from_json(value: &Value) -> Self {
+        match value.as_object() {
+            Some(fields) => {
+                let children =
+                    fields.iter().map(|(key, value)| (key.clone(), Self::from_json(value)));
+                Self { children: children.collect(), ..Self::default() }
+            }
+            None => Self { value: Some(value.clone()), ..Self::default() },
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let children = self.children.iter().map(|(key, child)| (key.clone(), child.to_json()));
+        self.value.clone().unwrap_or_else(|| children.collect())
+    }
+
+    pub fn at(&self, keys: &[&str]) -> Option<&Self> {
+        keys.iter().try_fold(self, |tree, key| tree.children.get(*key))
+    }
+
+    /// The table at `keys`, made if need be.
+    pub fn table(&mut self, keys: &[&str]) -> &mut Self {
+        keys.iter().fold(self, |tree, key| tree.children.entry((*key).to_owned()).or_default())
+    }
+
+    /// A string that is set and not empty.
+    pub fn text(&self, keys: &[&str]) -> Option<&str> {
+        self.at(keys)?.value.as_ref()?.as_str().filter(|text| !text.is_empty())
+    }
+
+    pub fn texts(&self, key: &str) -> impl Iterator<Item = &str> {
+        let list = self.at(&[key]).and_then(|tree| tree.value.as_ref()?.as_array());
+        list.into_iter().flatten().filter_map(Value::as_str)
+    }
+
+    /// Lays `other` over this tree. Tables merge key by key, down to `depth` levels.
+    pub fn overlay(&mut self, other: Self, depth: usize) {
+        if depth == 0 || self.value.is_some() || other.value.is_some() {
+            *self = other;
+            return;
+        }
+        self.origin = other.origin.or(self.origin.take());
+        for (key, child) in other.children {
+            self.children.entry(key).or_default().overlay(child, depth - 1);
+        }
+    }
+
+    /// A key that is set must have the type that containerd decodes it into.
+    pub fn require(
+        &self,
+        key: &str,
+        kind: &str,
+        is_kind: fn(&Value) -> bool,
+    ) -> Result<(), Problem> {
+        match self.at(&[key]).filter(|set| !set.value.as_ref().is_some_and(is_kind)) {
+            Some(odd) => {
+                let message = format!("{key} is of a type that containerd refuses");
+                Err(odd.problem(Path::new(key), message, &format!("make it {kind}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A fault at this place, which `fallback` stands for if it is built in.
+    pub fn problem(&self, fallback: &Path, message: String, remedy: &str) -> Problem {
+        let origin = self.origin.clone().unwrap_or_else(|| Origin::file(fallback));
+        Problem::invalid(origin, message, remedy)
+    }
+}
+
+fn json(value: &toml_edit::Value) -> Value {
+    use toml_edit::Value as Toml;
+    match value {
+        Toml::String(text) => text.value().as_str().into(),
+        Toml::Integer(number) => (*number.value()).into(),
+        Toml::Boolean(on) => (*on.value()).into(),
+        Toml::Array(items) => items.iter().map(json).collect(),
+        Toml::Float(_) | Toml::Datetime(_) | Toml::InlineTable(_) => Value::Null,
+    }
+}

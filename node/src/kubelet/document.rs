@@ -1,0 +1,149 @@
+//! One of the kubelet's YAML or JSON files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
+
+use crate::root::{BOM, Root, utf8};
+use crate::source::{Origin, Problem};
+
+const KIND: &str = "KubeletConfiguration";
+const API_GROUP: &str = "kubelet.config.k8s.io/";
+
+/// The top-level fields, each with its line.
+pub type Fields = BTreeMap<String, (Value, usize)>;
+
+/// Reads a YAML mapping as Go programs do: the first document, and the last of two equal keys.
+pub fn parse(path: &Path, text: &str) -> Result<Fields, Problem> {
+    let options = serde_saphyr::options! {
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        with_snippet: false,
+    };
+    let parsed: Option<BTreeMap<String, Spanned<Value>>> =
+        serde_saphyr::from_str_with_options(first_document(text), options).map_err(|error| {
+            let line = error.location().map(|location| location.line() as usize);
+            let message = format!("is not a YAML or JSON mapping: {error}");
+            Problem::invalid(Origin { path: path.to_owned(), line }, message, "correct the syntax")
+        })?;
+    let fields = parsed.unwrap_or_default().into_iter();
+    Ok(fields.map(|(key, field)| (key, (field.value, field.referenced.line() as usize))).collect())
+}
+
+fn first_document(text: &str) -> &str {
+    let text = text.trim_start_matches(BOM);
+    let (mut length, mut has_begun) = (0, false);
+    for line in text.split_inclusive('\n') {
+        let is_marker = line.starts_with("---") && line.split_whitespace().next() == Some("---");
+        if is_marker && has_begun {
+            break;
+        }
+        has_begun |= !line.trim().is_empty() && !line.trim_start().starts_with(['#', '%']);
+        length += line.len();
+    }
+    text.get(..length).unwrap_or(text)
+}
+
+/// Reads a file that must be a kubelet configuration. `flag` is what names it.
+pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, Problem> {
+    let bytes = root.read(path)?.ok_or_else(|| root.missing(path, flag))?;
+    let text = decode(path, bytes)?;
+    // What begins with a brace goes to the kubelet's JSON reader, with none of YAML's leniency.
+    let is_json = text.trim_start().starts_with('{');
+    if is_json && let Err(error) = serde_json::from_str::<IgnoredAny>(&text) {
+        let message = format!("begins with a brace, but is not JSON: {error}");
+        let remedy = "correct the syntax; JSON has no comments and no comma after a last item";
+        return Err(Problem::invalid(Origin::line(path, error.line()), message, remedy));
+    }
+    let mut fields = parse(path, &text)?;
+    if !is_json {
+        fields.values_mut().for_each(|(value, _)| drop_zero_fractions(value));
+    }
+    let text = |key| fields.get(key).and_then(|(value, _)| value.as_str()).unwrap_or_default();
+    if text("kind") == KIND && text("apiVersion").starts_with(API_GROUP) {
+        return Ok(fields);
+    }
+    Err(Problem::invalid(
+        Origin::line(path, fields.get("kind").map_or(1, |(_, line)| *line)),
+        "does not say that it is a kubelet configuration",
+        format!("begin it with `apiVersion: {API_GROUP}v1beta1` and `kind: {KIND}`"),
+    ))
+}
+
+/// The kubelet turns YAML into JSON first, and `40.0` into `40` on the way.
+fn drop_zero_fractions(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_zero_fractions),
+        Value::Object(fields) => fields.values_mut().for_each(drop_zero_fractions),
+        _ => {
+            let whole = value.as_f64().and_then(|number| number.to_string().parse::<u64>().ok());
+            *value = whole.map_or_else(|| value.take(), Value::from);
+        }
+    }
+}
+
+/// YAML may be UTF-16 if a byte order mark says so.
+fn decode(path: &Path, bytes: Vec<u8>) -> Result<String, Problem> {
+    let unit = match bytes.first_chunk() {
+        Some([0xff, 0xfe]) => u16::from_le_bytes,
+        Some([0xfe, 0xff]) => u16::from_be_bytes,
+        _ => return utf8(path, bytes),
+    };
+    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+    Ok(String::from_utf16_lossy(&units))
+}
+
+/// The file's text with one more top-level string, in its own style, and all else as it was.
+pub fn with_field(path: &Path, text: &str, key: &str, value: &str) -> Option<String> {
+    let (_, kind_line) = *parse(path, text).ok()?.get("kind")?;
+    let lines: Vec<&str> = text.split_inclusive('\n').collect();
+    let kind = lines.get(kind_line.checked_sub(1)?)?.trim_start_matches(BOM);
+    let (indent, content) = kind.split_at(kind.len() - kind.trim_start().len());
+    let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let field = if content.starts_with('"') {
+        format!("\"{key}\": \"{value}\"")
+    } else {
+        format!("{key}: {value}")
+    };
+    let (before, after) = lines.split_at(kind_line - 1);
+    let (before, after) = (before.concat(), after.concat());
+    let (bom, after) = after.split_at(after.len() - after.trim_start_matches(BOM).len());
+    // Block style, a flow mapping over several lines, or one on a single line.
+    let candidates = [
+        format!("{before}{bom}{indent}{field}{newline}{after}"),
+        format!("{before}{bom}{indent}{field},{newline}{after}"),
+        text.replacen('{', &format!("{{\"{key}\": \"{value}\", "), 1),
+    ];
+    let values = |text: &str| {
+        let fields = parse(path, text).ok()?.into_iter();
+        Some(fields.map(|(key, (value, _))| (key, value)).collect::<BTreeMap<_, _>>())
+    };
+    let mut wanted = values(text)?;
+    wanted.insert(key.to_owned(), value.into());
+    candidates.into_iter().find(|candidate| values(candidate).as_ref() == Some(&wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_added_in_the_style_of_the_file() {
+        for (text, expected) in [
+            ("# why\na: 1\nkind: K # x\n", "# why\na: 1\nk: v\nkind: K # x\n"),
+            ("\u{feff}kind: K\r\n", "\u{feff}k: v\r\nkind: K\r\n"),
+            ("{\n  \"kind\": \"K\"\n}", "{\n  \"k\": \"v\",\n  \"kind\": \"K\"\n}"),
+            ("{\"kind\": \"K\"}", "{\"k\": \"v\", \"kind\": \"K\"}"),
+        ] {
+            assert_eq!(with_field(Path::new("f"), text, "k", "v").as_deref(), Some(expected));
+        }
+    }
+
+    #[test]
+    fn only_the_first_document_counts_and_the_last_key_wins() {
+        let fields = parse(Path::new("f"), "# c\n---\na: 1\na: 2\n---\na: 3\n").unwrap();
+        assert_eq!(fields["a"], (2.into(), 4));
+    }
+}

@@ -1,0 +1,26 @@
+//! Reads how a node's daemons are configured: containerd, the kubelet and logind, on each
+//! Kubernetes distribution. Everything that is found ends up in [`Node`], as plain data.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+pub mod cgroups;
+pub mod containerd;
+pub mod drivers;
+pub mod drop_ins;
+pub mod init;
+pub mod kubelet;
+pub mod launch;
+pub mod layout;
+pub mod live;
+pub mod logind;
+mod node;
+mod observe;
+pub mod process;
+pub mod root;
+pub mod socket;
+pub mod source;
+pub mod version;
+
+pub use node::Node;
+pub use observe::Hints;

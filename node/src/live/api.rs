@@ -1,0 +1,68 @@
+//! What the running containerd says of itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cgward_policy::Driver;
+use cgward_proto::cri::{CgroupDriver, ContainerState, Cri, PodSandboxState};
+use cgward_proto::grpc::{Channel, Code, Error};
+
+use crate::containerd::Handlers;
+use crate::root::Root;
+use crate::version::Version;
+
+#[derive(Clone, Debug)]
+pub struct Api {
+    pub handlers: Handlers,
+    /// The driver that it tells the kubelet.
+    pub told: Option<Driver>,
+    /// The number of pods that still have a process, by handler.
+    pub pods: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("containerd runs, but its CRI plugin is not loaded")]
+    NoCri,
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        match error.code() {
+            Some(Code::Unimplemented) => Self::NoCri,
+            _ => Self::Unreachable(format!("containerd's CRI did not answer: {error}")),
+        }
+    }
+}
+
+impl Api {
+    pub async fn ask(channel: &Channel, version: Version) -> Result<Self, ApiError> {
+        let cri = Cri(channel.clone());
+        let (status, told, pods, containers) = tokio::try_join!(
+            cri.status(),
+            cri.cgroup_driver(),
+            cri.list_pods(),
+            cri.list_containers()
+        )?;
+        let handlers = status.info.get("config").and_then(|c| Handlers::from_status(c, version));
+        let handlers = handlers
+            .ok_or_else(|| ApiError::Unreachable("the CRI status lists no handlers".to_owned()))?
+            .with_options_files(&Root::live());
+        let busy: BTreeSet<&str> = containers
+            .iter()
+            .filter(|container| container.state == ContainerState::CONTAINER_RUNNING.into())
+            .map(|container| container.pod_sandbox_id.as_str())
+            .collect();
+        let mut counts = BTreeMap::new();
+        for pod in pods {
+            if pod.state == PodSandboxState::SANDBOX_READY.into() || busy.contains(pod.id.as_str())
+            {
+                let named = Some(pod.runtime_handler).filter(|name| !name.is_empty());
+                *counts.entry(named.unwrap_or_else(|| handlers.default.clone())).or_default() += 1;
+            }
+        }
+        let told = told.map(|driver| Driver::from_systemd_cgroup(driver == CgroupDriver::SYSTEMD));
+        Ok(Self { handlers, told, pods: counts })
+    }
+}

@@ -1,0 +1,242 @@
+//! Which controllers the kernel offers to the kubelet, and which of them systemd will keep.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use cgward_host::bus::{Bus, BusError};
+use cgward_host::cgroup::Mounts;
+use cgward_host::manager;
+use cgward_policy::CgroupVersion;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+
+use crate::cgroups::{MOUNT, ROOT_SLICE, Tree};
+use crate::process::{pids, systemd_cgroup};
+use crate::root::Root;
+
+pub const NEEDED_V2: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+const NEEDED_V1: [&str; 6] = ["cpu", "cpuacct", "cpuset", "devices", "memory", "pids"];
+/// `SCHED_FIFO` and `SCHED_RR`.
+const REALTIME_POLICIES: [u32; 2] = [1, 2];
+
+/// Why the kubelet cannot have a controller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Withheld {
+    KernelArgument(String),
+    NotInKernel,
+    NotMounted,
+    BoundToV1,
+    OuterNamespace,
+    /// The kubelet runs under this `user@` service, which is not given it.
+    UserService(String),
+    /// This cgroup has it, but does not pass it down.
+    Ancestor(String),
+}
+
+pub fn needed(version: CgroupVersion) -> &'static [&'static str] {
+    if version == CgroupVersion::V2 { &NEEDED_V2 } else { &NEEDED_V1 }
+}
+
+/// `kubelet_cgroup` is where the kubelet itself runs.
+pub fn withheld(
+    root: &Root,
+    mounts: &Mounts,
+    tree: &Tree,
+    kubelet_cgroup: &str,
+) -> Vec<(&'static str, Withheld)> {
+    let cause = |controller| match mounts.version() {
+        CgroupVersion::V2 => withheld_v2(root, controller, tree, kubelet_cgroup),
+        CgroupVersion::V1 => mounts.cgroup("/").dir(controller).is_none().then(|| {
+            let listed = hierarchy_of(root, controller).map(|_| Withheld::NotMounted);
+            disabling_argument(root, controller, &["cgroup_disable=", "cgroup_no_v1="])
+                .or(listed)
+                .unwrap_or(Withheld::NotInKernel)
+        }),
+    };
+    needed(mounts.version()).iter().filter_map(|&name| Some((name, cause(name)?))).collect()
+}
+
+fn withheld_v2(root: &Root, controller: &str, tree: &Tree, kubelet: &str) -> Option<Withheld> {
+    let lacks = |cgroup: &str| has(root, cgroup, "cgroup.controllers", controller) == Some(false);
+    if lacks("") {
+        // Only the true root has no type.
+        let is_nested = root.exists(Path::new(MOUNT).join("cgroup.type"));
+        return disabling_argument(root, controller, &["cgroup_disable="]).or(Some(
+            match hierarchy_of(root, controller) {
+                Some(1..) => Withheld::BoundToV1,
+                _ if is_nested => Withheld::OuterNamespace,
+                _ => Withheld::NotInKernel,
+            },
+        ));
+    }
+    let mut above_kubelet = Path::new(kubelet).ancestors().filter_map(Path::to_str);
+    let is_user_service =
+        |path: &&str| path.rsplit('/').next().is_some_and(|n| n.starts_with("user@"));
+    if let Some(service) = above_kubelet.find(is_user_service) {
+        let name = service.rsplit('/').next().unwrap_or_default();
+        return lacks(service).then(|| Withheld::UserService(name.to_owned()));
+    }
+    // The kubelet enables controllers on its way down, so an idle tree may lack them harmlessly.
+    let paths = (0..=tree.names.len()).map(|depth| {
+        tree.names.iter().take(depth).map(|name| format!("/{name}")).collect::<String>()
+    });
+    let paths: Vec<String> = paths.collect();
+    let (parent, _) = paths.iter().zip(paths.iter().skip(1)).find(|(_, child)| lacks(child))?;
+    (tree.running_pods > 0).then(|| Withheld::Ancestor(format!("{MOUNT}{parent}")))
+}
+
+/// Whether a list of controllers in a cgroup v2 directory holds one; `None` without the directory.
+pub fn has(root: &Root, cgroup: &str, file: &str, controller: &str) -> Option<bool> {
+    let list = root.read_lossy(format!("{MOUNT}{cgroup}/{file}")).ok()??;
+    Some(list.split_whitespace().any(|name| name == controller))
+}
+
+fn kernel_arguments(root: &Root) -> Vec<String> {
+    let line = root.read_lossy("/proc/cmdline").ok().flatten().unwrap_or_default();
+    line.split_whitespace().map(str::to_owned).collect()
+}
+
+fn disabling_argument(root: &Root, controller: &str, prefixes: &[&str]) -> Option<Withheld> {
+    let disables = |argument: &String| {
+        let lists = prefixes.iter().filter_map(|prefix| argument.strip_prefix(prefix));
+        lists.flat_map(|list| list.split(',')).any(|name| name == controller || name == "all")
+    };
+    kernel_arguments(root).into_iter().find(disables).map(Withheld::KernelArgument)
+}
+
+/// The v1 hierarchy that the kernel has it in; zero for none.
+fn hierarchy_of(root: &Root, controller: &str) -> Option<u64> {
+    let table = root.read_lossy("/proc/cgroups").ok()??;
+    cgward_host::cgroup::counter(&table.replace('\t', " "), controller)
+}
+
+/// Who makes systemd keep a controller enabled above the pods.
+#[derive(Clone, Debug, Default)]
+pub struct Pin {
+    pub is_enabled: bool,
+    pub unit: Option<String>,
+}
+
+/// Asks one unit after another, the likeliest first, until each controller has a holder. Scopes
+/// are left out: they end with their processes, and none is there when the node boots.
+pub async fn pins(
+    bus: &Bus,
+    root: &Root,
+    tree: &Tree,
+    likely: &[&str],
+) -> Result<BTreeMap<&'static str, Pin>, BusError> {
+    let parent = tree.parent_slice();
+    let above: String =
+        tree.names.iter().take_while(|_| parent != ROOT_SLICE).map(|n| format!("/{n}")).collect();
+    let cgroup = above.rsplit_once('/').map_or("", |(parent, _)| parent);
+    let mut pins: BTreeMap<&str, Pin> = NEEDED_V2
+        .into_iter()
+        .filter(|name| has(root, "", "cgroup.controllers", name) == Some(true))
+        .map(|name| {
+            let is_enabled = has(root, cgroup, "cgroup.subtree_control", name) == Some(true);
+            (name, Pin { is_enabled, unit: None })
+        })
+        .collect();
+    let top = tree.names.last().map_or("", String::as_str);
+    let mut units = manager::loaded_units(bus).await?;
+    units.retain(|unit| !unit.ends_with(".scope") && (unit == top || !unit.contains("kubepods")));
+    units.sort_by_key(|unit| (!likely.contains(&unit.as_str()), unit != top));
+    let below_parent = format!("{}-", parent.trim_end_matches(".slice"));
+    for unit in units {
+        if pins.values().all(|pin| pin.unit.is_some()) {
+            break;
+        }
+        let request = manager::request_of(bus, &unit).await?;
+        let is_inside = parent == ROOT_SLICE && !request.slice.is_empty()
+            || request.slice == parent
+            || request.slice.starts_with(&below_parent);
+        for controller in request.controllers.into_iter().filter(|_| is_inside) {
+            pins.entry(controller)
+                .and_modify(|pin| pin.unit = pin.unit.take().or(Some(unit.clone())));
+        }
+    }
+    Ok(pins)
+}
+
+/// Realtime threads outside the root cgroup, where they keep the cpu controller from being enabled.
+#[derive(Clone, Debug, Default)]
+pub struct Realtime {
+    /// Whether the kernel schedules realtime threads by group; `None` if it does not say.
+    pub is_grouped: Option<bool>,
+    /// Each process that has such a thread: its name, pid and cgroup.
+    pub blockers: Vec<(String, i32, String)>,
+}
+
+pub fn realtime(root: &Root) -> Realtime {
+    let read = |path: &str| root.read_lossy(path).ok().flatten();
+    let is_grouped = match kernel_arguments(root)
+        .iter()
+        .find_map(|a| a.strip_prefix("rt_group_sched="))
+    {
+        Some(switch) => Some(switch != "0"),
+        None => read("/proc/sys/kernel/osrelease")
+            .and_then(|release| read(&format!("/boot/config-{}", release.trim())))
+            .map(|config| {
+                let is_set = |name: &str| config.lines().any(|line| line == format!("{name}=y"));
+                is_set("CONFIG_RT_GROUP_SCHED") && !is_set("CONFIG_RT_GROUP_SCHED_DEFAULT_DISABLED")
+            }),
+    };
+    if is_grouped == Some(false) || has(root, "", "cgroup.subtree_control", "cpu") == Some(true) {
+        return Realtime { is_grouped, blockers: Vec::new() };
+    }
+    let blocker = |pid: i32| {
+        let cgroup = systemd_cgroup(&read(&format!("/proc/{pid}/cgroup"))?).to_owned();
+        let threads = pids(&format!("/proc/{pid}/task")).filter(|_| cgroup != "/");
+        let thread = threads
+            .filter_map(|tid| Stat::from_file(format!("/proc/{pid}/task/{tid}/stat")).ok())
+            .find(|stat| stat.policy.is_some_and(|policy| REALTIME_POLICIES.contains(&policy)))?;
+        Some((thread.comm, pid, cgroup))
+    };
+    Realtime { is_grouped, blockers: pids("/proc").filter_map(blocker).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use cgward_policy::Driver;
+
+    use super::*;
+
+    /// A kernel cannot be made to withhold a controller in each of these ways on request.
+    #[test]
+    fn each_way_to_lose_a_controller_is_told_apart() {
+        let tree = Tree {
+            driver: Driver::Cgroupfs,
+            names: vec!["kubepods".into()],
+            exists: true,
+            running_pods: 1,
+        };
+        let without = ("/sys/fs/cgroup/cgroup.controllers", "cpu memory pids");
+        let with = (without.0, "cpu cpuset memory pids");
+        let service = "/user.slice/user-7.slice/user@7.service";
+        let delegated = format!("{MOUNT}{service}/cgroup.controllers");
+        let argument = "cgroup_disable=hugetlb,cpuset";
+        for (files, kubelet, cause) in [
+            (
+                [without, ("/proc/cmdline", argument)],
+                "/",
+                Withheld::KernelArgument(argument.into()),
+            ),
+            ([without, ("/proc/cgroups", "cpuset\t3\t1\t1")], "/", Withheld::BoundToV1),
+            ([without, ("/sys/fs/cgroup/cgroup.type", "domain")], "/", Withheld::OuterNamespace),
+            ([without, ("/proc/cmdline", "cgroup_disable=cpu")], "/", Withheld::NotInKernel),
+            (
+                [with, (&delegated, without.1)],
+                &format!("{service}/app.slice/k.service"),
+                Withheld::UserService("user@7.service".into()),
+            ),
+            (
+                [with, ("/sys/fs/cgroup/kubepods/cgroup.controllers", without.1)],
+                "/",
+                Withheld::Ancestor(MOUNT.into()),
+            ),
+        ] {
+            let found = withheld(&Root::holding(&files), &Mounts::unified(MOUNT), &tree, kubelet);
+            assert_eq!(found, [("cpuset", cause)]);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Asks a running node what its files cannot tell.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cgward_host::bus::Bus;
+use cgward_host::cgroup::Mounts;
+use cgward_host::logind;
+use cgward_policy::CgroupVersion;
+use cgward_proto::grpc::Channel;
+
+use crate::launch::Launch;
+use crate::live::controllers::{self, Realtime};
+use crate::live::{Live, Observed, PIN_UNIT, leftovers};
+use crate::node::Node;
+use crate::process::Process;
+use crate::root::{Root, file_name};
+use crate::version::Version;
+
+/// A start time is known to a clock tick or two.
+const CLOCK_SLACK: Duration = Duration::from_millis(100);
+
+pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<&Channel>) -> Live {
+    let root = &Root::live();
+    let tree = node.tree();
+    let mounts = Mounts::live().map_err(|error| format!("cannot find the cgroups: {error}"));
+    let kubelet = node.kubelet.as_ref().and_then(|kubelet| kubelet.launch.process.as_ref());
+    let kubelet_cgroup = kubelet.map_or("/", |process| &process.cgroup);
+    let cgroup_version = mounts.clone().map(Mounts::version);
+    let is_v2 = cgroup_version == Ok(CgroupVersion::V2);
+
+    let bus = match node.init.is_systemd() {
+        true => Bus::to_systemd().await.map_err(text),
+        false => Err("systemd does not run".to_owned()),
+    };
+    let bus = || bus.as_ref().map_err(String::clone);
+    let likely = [PIN_UNIT, &node.containerd.launch.unit];
+    let pins = async {
+        let bus = bus().and_then(|bus| is_v2.then_some(bus).ok_or("not cgroup v2".into()))?;
+        controllers::pins(bus, root, tree, &likely).await.map_err(text)
+    };
+    // Asking starts a logind that does not run, so it is asked only when it matters.
+    let logind = || bus().and_then(|bus| node.shutdown_grace().map(|_| bus).ok_or(String::new()));
+    let (pins, logind_delay, shutdown_delayers, leaked_scopes, leaked_shims, runc) = tokio::join!(
+        pins,
+        async { logind::delay(logind()?).await.map_err(text) },
+        async { logind::shutdown_delayers(logind()?).await.map_err(text) },
+        async { leftovers::scopes(bus()?, channel.clone()?).await.map_err(text) },
+        async { leftovers::shims(daemons, channel.clone()?).await.map_err(text) },
+        runc_versions(node),
+    );
+    Live {
+        withheld: mounts
+            .map(|mounts| controllers::withheld(root, mounts, tree, kubelet_cgroup))
+            .unwrap_or_default(),
+        realtime: if is_v2 { controllers::realtime(root) } else { Realtime::default() },
+        edited: edited(node, root),
+        cgroup_version,
+        pins,
+        logind_delay,
+        shutdown_delayers,
+        leaked_scopes,
+        leaked_shims,
+        runc,
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}
+
+async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
+    let mut versions = BTreeMap::new();
+    let handlers = node.running().map(|setup| &setup.handlers.all);
+    for runtime in handlers.into_iter().flatten().filter_map(|handler| handler.runtime()) {
+        if file_name(runtime) == "runc"
+            && !versions.contains_key(runtime)
+            && let Some(Some(program)) = node.programs.get(runtime)
+            && let Some(version) = Version::ask(program, "runc").await
+        {
+            versions.insert(runtime.to_owned(), version);
+        }
+    }
+    versions
+}
+
+fn edited(node: &Node, root: &Root) -> Vec<(&'static str, String, PathBuf)> {
+    let of = |name, launch: &Launch, configs: &[PathBuf]| -> Vec<_> {
+        let Some(process) = &launch.process else { return Vec::new() };
+        let is_newer = |path: &&PathBuf| {
+            let written = root.metadata(path).and_then(|metadata| metadata.modified().ok());
+            // A time in the future is the mark of a wrong clock, not of an edit.
+            written.is_some_and(|at| at > process.started + CLOCK_SLACK && at.elapsed().is_ok())
+        };
+        // Resource settings from `systemctl set-property` apply at once.
+        let needs_restart = |path: &&PathBuf| !path.to_string_lossy().contains("/system.control/");
+        let files = configs.iter().chain(&launch.files).filter(needs_restart);
+        let files = files.filter(|path| !node.layout.rewrites_at_start(path)).filter(is_newer);
+        files.map(|path| (name, launch.unit.clone(), path.clone())).collect()
+    };
+    let containerd = &node.containerd;
+    let configs = containerd.config.as_ref().map_or(&[][..], |config| &config.files);
+    let mut edited = of("containerd", &containerd.launch, configs);
+    if let (Some(kubelet), Some(settings)) = (&node.kubelet, node.settings()) {
+        edited.extend(of("the kubelet", &kubelet.launch, &settings.files));
+    }
+    edited
+}

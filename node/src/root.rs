@@ -1,0 +1,285 @@
+//! A node's files: this machine's or those under `--sysroot`, seen with any staged changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use cgward_host::files::read_limited;
+use serde::{Deserialize, Serialize};
+
+use crate::source::{Origin, Problem};
+
+/// A larger configuration file is refused unread.
+pub const MAX_FILE_BYTES: usize = 1 << 20;
+pub const NULL_DEVICE: &str = "/dev/null";
+pub const BOM: char = '\u{feff}';
+const MAX_LINKS: usize = 40;
+
+/// What stands at a path, a final link not followed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Entry {
+    Absent,
+    File(Vec<u8>),
+    Link(PathBuf),
+}
+
+/// Every path given to it or returned by it is the path on the node. No link leads out of it.
+#[derive(Clone, Debug, Default)]
+pub struct Root {
+    sysroot: Option<PathBuf>,
+    staged: BTreeMap<PathBuf, Entry>,
+}
+
+impl Root {
+    pub fn live() -> Self {
+        Self::default()
+    }
+
+    pub fn under(sysroot: impl Into<PathBuf>) -> Self {
+        Self { sysroot: Some(sysroot.into()), ..Self::default() }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.sysroot.is_none()
+    }
+
+    /// Where a resolved path is on this machine.
+    pub fn on_host(&self, resolved: &Path) -> PathBuf {
+        match &self.sysroot {
+            Some(sysroot) => sysroot.join(resolved.strip_prefix("/").unwrap_or(resolved)),
+            None => resolved.to_owned(),
+        }
+    }
+
+    /// Follows every link as the node would. The path need not exist.
+    pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        let mut resolved = PathBuf::from("/");
+        self.walk(&mut resolved, path, &mut 0)?;
+        Ok(resolved)
+    }
+
+    /// As [`Self::resolve`], but a link at the end is not followed.
+    pub fn resolve_parent(&self, path: &Path) -> io::Result<PathBuf> {
+        match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) => Ok(self.resolve(parent)?.join(name)),
+            _ => self.resolve(path),
+        }
+    }
+
+    fn walk(&self, resolved: &mut PathBuf, path: &Path, links: &mut usize) -> io::Result<()> {
+        for component in path.components() {
+            match component {
+                Component::RootDir => *resolved = "/".into(),
+                Component::ParentDir => drop(resolved.pop()),
+                Component::CurDir | Component::Prefix(_) => {}
+                Component::Normal(name) => {
+                    resolved.push(name);
+                    if let Some(target) = self.link_at(resolved) {
+                        *links += 1;
+                        if *links > MAX_LINKS {
+                            return Err(nix::errno::Errno::ELOOP.into());
+                        }
+                        resolved.pop();
+                        self.walk(resolved, &target, links)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn link_at(&self, resolved: &Path) -> Option<PathBuf> {
+        match self.staged.get(resolved) {
+            Some(Entry::Link(target)) => Some(target.clone()),
+            Some(_) => None,
+            None => fs::read_link(self.on_host(resolved)).ok(),
+        }
+    }
+
+    /// What stands at a path whose parent is resolved.
+    pub fn entry(&self, path: &Path) -> io::Result<Entry> {
+        self.staged.get(path).map_or_else(|| self.entry_on_disk(path), |entry| Ok(entry.clone()))
+    }
+
+    pub fn entry_on_disk(&self, path: &Path) -> io::Result<Entry> {
+        let on_host = self.on_host(path);
+        match fs::symlink_metadata(&on_host) {
+            Ok(kind) if kind.is_symlink() => fs::read_link(on_host).map(Entry::Link),
+            Ok(kind) if kind.is_file() => read_limited(&on_host, MAX_FILE_BYTES).map(Entry::File),
+            Ok(_) => Err(io::Error::other("not a regular file")),
+            Err(error) if is_absent(&error) => Ok(Entry::Absent),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A file's bytes, or `None` where there is no file.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>, Problem> {
+        let path = path.as_ref();
+        let entry = self.resolve(path).and_then(|resolved| {
+            let is_null = resolved == Path::new(NULL_DEVICE);
+            if is_null { Ok(Entry::File(Vec::new())) } else { self.entry(&resolved) }
+        });
+        match entry.map_err(|error| Problem::unreadable(path, &error))? {
+            Entry::File(bytes) => Ok(Some(bytes)),
+            _ => Ok(None),
+        }
+    }
+
+    /// A file that is named but absent. A copy of `/etc` alone says nothing of what is in `/var`.
+    pub fn missing(&self, path: &Path, wanted_by: impl std::fmt::Display) -> Problem {
+        let problem = Problem::missing(path, wanted_by);
+        let top: PathBuf = path.components().take(2).collect();
+        if self.is_live() || top == path || self.exists(&top) {
+            return problem;
+        }
+        let remedy = format!("copy it too: the sysroot has no {}", top.display());
+        Problem { remedy, is_fault: false, ..problem }
+    }
+
+    /// A file in a format that must be UTF-8.
+    pub fn read_text(&self, path: &Path) -> Result<Option<String>, Problem> {
+        self.read(path)?.map(|bytes| utf8(path, bytes)).transpose()
+    }
+
+    /// A file whose reader passes over what is not UTF-8.
+    pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>, Problem> {
+        Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    /// A directory's entries in byte order; none where there is no directory.
+    pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, Problem> {
+        let directory = directory.as_ref();
+        let unreadable = |error| Problem::unreadable(directory, &error);
+        let resolved = self.resolve(directory).map_err(unreadable)?;
+        let mut names = match fs::read_dir(self.on_host(&resolved)) {
+            Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
+            Err(error) if is_absent(&error) => BTreeSet::new(),
+            Err(error) => return Err(unreadable(error)),
+        };
+        for (path, entry) in &self.staged {
+            if let Some(name) = path.file_name().filter(|_| path.parent() == Some(&resolved)) {
+                match entry {
+                    Entry::Absent => names.remove(name),
+                    _ => names.insert(name.to_owned()),
+                };
+            }
+        }
+        Ok(names.into_iter().map(|name| directory.join(name)).collect())
+    }
+
+    /// The paths that match an absolute shell pattern, in order.
+    pub fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>, Problem> {
+        let mut found = vec![PathBuf::new()];
+        for component in pattern {
+            // Two stars mean no more than one to Go's matcher, which containerd uses.
+            let text = component.to_string_lossy().replace("**", "*");
+            let matcher = glob::Pattern::new(&text).ok().filter(|_| text.contains(['*', '?', '[']));
+            let Some(matcher) = matcher else {
+                found.iter_mut().for_each(|path| path.push(component));
+                continue;
+            };
+            let listed: Result<Vec<_>, _> = found.iter().map(|path| self.list(path)).collect();
+            found = listed?.concat();
+            found.retain(|path| matcher.matches(&file_name(path)));
+        }
+        found.retain(|path| self.exists(path));
+        Ok(found)
+    }
+
+    /// The metadata on disk, links followed.
+    pub fn metadata(&self, path: impl AsRef<Path>) -> Option<fs::Metadata> {
+        fs::metadata(self.on_host(&self.resolve(path.as_ref()).ok()?)).ok()
+    }
+
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
+        let resolved = self.resolve(path.as_ref()).ok();
+        match resolved.and_then(|resolved| self.staged.get(&resolved)) {
+            Some(entry) => *entry != Entry::Absent,
+            None => self.metadata(path).is_some(),
+        }
+    }
+
+    pub fn is_dir(&self, path: impl AsRef<Path>) -> bool {
+        self.metadata(path).is_some_and(|metadata| metadata.is_dir())
+    }
+
+    pub fn is_executable(&self, path: impl AsRef<Path>) -> bool {
+        self.metadata(path).is_some_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
+    }
+
+    /// Stages new content for the file that `path` leads to. Nothing is written.
+    pub fn stage_content(&mut self, path: &Path, bytes: impl Into<Vec<u8>>) -> Result<(), Problem> {
+        let resolved = self.resolve(path).map_err(|error| Problem::unreadable(path, &error))?;
+        self.stage(&resolved, Entry::File(bytes.into()))
+    }
+
+    /// Stages what is to stand at `path` itself, in place of a link if one is there.
+    pub fn stage(&mut self, path: &Path, entry: Entry) -> Result<(), Problem> {
+        let resolved = self.resolve_parent(path).map_err(|e| Problem::unreadable(path, &e))?;
+        self.staged.insert(resolved, entry);
+        Ok(())
+    }
+
+    pub fn staged(&self) -> &BTreeMap<PathBuf, Entry> {
+        &self.staged
+    }
+}
+
+pub fn utf8(path: &Path, bytes: Vec<u8>) -> Result<String, Problem> {
+    String::from_utf8(bytes).map_err(|error| {
+        let origin = Origin::offset(path, error.as_bytes(), error.utf8_error().valid_up_to());
+        Problem::invalid(origin, "is not UTF-8 text", "save the file as UTF-8")
+    })
+}
+
+pub fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+#[cfg(test)]
+impl Root {
+    /// A node that holds only these files.
+    pub fn holding(files: &[(&str, &str)]) -> Self {
+        let mut root = Self::under("/nonexistent");
+        for (path, text) in files {
+            root.stage_content(Path::new(path), *text).unwrap();
+        }
+        root
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_link_leads_out_of_a_sysroot() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::create_dir(directory.path().join("etc")).unwrap();
+        fs::write(directory.path().join("etc/passwd"), "inside").unwrap();
+        for (name, target) in [("a", "/etc/passwd"), ("b", "../../../etc/passwd"), ("c", "c")] {
+            symlink(target, directory.path().join(name)).unwrap();
+        }
+        let root = Root::under(directory.path());
+        for path in ["/a", "/b", "/../../etc/passwd"] {
+            assert_eq!(root.read(path).unwrap().unwrap(), b"inside");
+        }
+        assert!(root.read("/c").unwrap_err().message.contains("symbolic links"));
+    }
+
+    #[test]
+    fn staged_files_are_listed_and_matched() {
+        let root = Root::holding(&[("/d/b.toml", ""), ("/d/a.toml", ""), ("/d/a.bak", "")]);
+        let found = root.glob(Path::new("/d/*.toml")).unwrap();
+        assert_eq!(found, [Path::new("/d/a.toml"), Path::new("/d/b.toml")]);
+    }
+}
