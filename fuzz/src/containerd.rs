@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use cgward::edit::toml;
-use cgward_node::containerd::{CRI_PLUGINS, Config, Handlers, edit};
+use cgward::fix::driver_text;
+use cgward_node::containerd::{CRI_PLUGINS, Config, Handlers};
 use cgward_node::root::Root;
 use cgward_node::version::Version;
 use cgward_policy::Driver;
+use cgward_policy::text::without_bom;
 use cgward_proto::cri::StatusResponse;
 use cgward_proto::grpc;
 
@@ -20,21 +22,22 @@ const VERSIONS: [Version; 4] =
 pub fn fuzz(input: &[u8]) {
     let _ = grpc::unframe::<StatusResponse>(input);
     let version = VERSIONS[input.len() % VERSIONS.len()];
-    let text = String::from_utf8_lossy(input);
+    let text = String::from_utf8_lossy(without_bom(input));
     let _ = Handlers::from_status(&text, version);
     let (text, drop_in) = text.split_once('\0').unwrap_or((&text, ""));
 
     let mut root = Root::under("/nonexistent");
     for (path, content) in [(ROOT_FILE, text), (DROP_IN, drop_in)] {
-        root.stage_content(Path::new(path), content).expect("the path has no link");
+        root.stage_text(Path::new(path), content).expect("the path has no link");
     }
     if let Ok(config) = Config::read(&root, Path::new(ROOT_FILE), version) {
         for handler in config.handlers.all.iter().take(2) {
-            let edited = edit::with_driver(text, config.cri_plugin, handler, Driver::Systemd);
+            let edited =
+                driver_text::in_config(text, config.cri_plugin, &[handler], Driver::Systemd);
             assert!(edited.is_none_or(|edited| toml::meaning(&edited).is_some()));
         }
     }
-    let _ = edit::options_with_driver(drop_in, Driver::Systemd);
+    let _ = driver_text::in_options_file(drop_in, Driver::Systemd);
     install_and_remove(text);
 }
 

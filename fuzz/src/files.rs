@@ -4,6 +4,7 @@ use std::path::Path;
 
 use cgward_node::kubelet::document;
 use cgward_node::launch;
+use cgward_node::text::Text;
 use cgward_node::version::Version;
 use cgward_policy::config::Config;
 use cgward_policy::limit::Limit;
@@ -26,10 +27,11 @@ pub fn fuzz(input: &[u8]) {
         limits.for_each(|limit| drop(unit.rewrite(&limit, &node)));
     }
 
-    let environment = launch::parse_environment(&text).into_iter().take(8).collect();
+    let environment = launch::parse_environment(input).into_iter().take(8).collect();
     launch::words(&text).iter().take(8).for_each(|word| drop(launch::expand(word, &environment)));
 
     let path = Path::new("config.yaml");
+    let Ok(Text { body: text, .. }) = Text::decode(path, input) else { return };
     if let Some(edited) = document::with_field(path, &text, "cgroupDriver", "systemd") {
         let fields = document::parse(path, &edited).expect("an edit keeps the file valid");
         assert_eq!(fields["cgroupDriver"].0, "systemd");

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use cgward_policy::text::without_bom;
 use cgward_policy::unit::Unit;
 use cgward_policy::unit_file::drop_in_directories;
 
@@ -77,9 +78,11 @@ impl<'a> UnitFiles<'a> {
             fragment.map(|path| (path, false)).into_iter().chain(self.drop_ins(name).into_values());
         for (path, foreign) in files {
             match self.files.read(&path, MAX_UNIT_FILE_BYTES) {
-                Ok(bytes) => {
-                    unit.read(&path.to_string_lossy(), &String::from_utf8_lossy(&bytes), foreign)
-                }
+                Ok(bytes) => unit.read(
+                    &path.to_string_lossy(),
+                    &String::from_utf8_lossy(without_bom(&bytes)),
+                    foreign,
+                ),
                 Err(error)
                     if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::IsADirectory) => {}
                 Err(error) => {
@@ -155,7 +158,7 @@ mod tests {
                 if *max == "masked" {
                     String::new()
                 } else {
-                    format!("[Scope]\r\nMemoryMax={max}\r\n")
+                    format!("\u{feff}[Scope]\r\nMemoryMax={max}\r\n")
                 },
             )
             .unwrap();

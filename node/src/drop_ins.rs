@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use cgward_policy::systemd_syntax::{assignments, lines};
 
-use crate::root::{BOM, Root, file_name};
+use crate::root::{Root, file_name};
 use crate::source::{Origin, Problem};
 
 /// Strongest first.
@@ -111,7 +111,7 @@ fn drop_in_names(unit: &str) -> Vec<String> {
 
 fn broken_header(text: &str) -> Option<usize> {
     let mut is_continued = false;
-    let index = lines(text.trim_start_matches(BOM)).map(str::trim).position(|line| {
+    let index = lines(text).map(str::trim).position(|line| {
         let is_broken = !is_continued && line.starts_with('[') && !line.ends_with(']');
         if !line.starts_with(['#', ';']) {
             is_continued = line.ends_with('\\');

@@ -7,7 +7,7 @@ use cgward_policy::systemd_syntax::lines;
 
 use crate::drop_ins::Section;
 use crate::process::Process;
-use crate::root::{BOM, Root, file_name};
+use crate::root::{Root, file_name};
 use crate::source::{Origin, Problem};
 
 pub type Environment = BTreeMap<String, String>;
@@ -61,8 +61,8 @@ impl Launch {
         }
         for setting in service.list("EnvironmentFile") {
             let path = Path::new(setting.value.trim_start_matches('-'));
-            if let Some(text) = root.read_lossy(path)? {
-                environment.extend(parse_environment(&text));
+            if let Some(bytes) = root.read(path)? {
+                environment.extend(parse_environment(&bytes));
                 files.push(path.to_owned());
             }
         }
@@ -148,13 +148,14 @@ pub fn words(text: &str) -> Vec<String> {
     words
 }
 
-/// An environment file as systemd reads it. A quoted value may span lines. A name with a byte order
-/// mark or `export` before it is not a name, so its line counts for nothing.
-pub fn parse_environment(text: &str) -> Vec<(String, String)> {
+/// Parses an environment file as systemd does. A quoted value may span lines. systemd ignores a
+/// line whose name has a byte order mark or `export` before it.
+pub fn parse_environment(bytes: &[u8]) -> Vec<(String, String)> {
+    let text = String::from_utf8_lossy(bytes);
     let mut found = Vec::new();
-    let mut lines = lines(text).map(|line| line.trim_end_matches(['\r', '\n']));
+    let mut lines = lines(&text).map(|line| line.trim_end_matches(['\r', '\n']));
     while let Some(line) = lines.next() {
-        let is_comment = line.trim_start_matches(BOM).trim_start().starts_with(['#', ';']);
+        let is_comment = line.trim_start().starts_with(['#', ';']);
         let Some((name, value)) = line.split_once('=').filter(|_| !is_comment) else { continue };
         let mut value = value.trim().to_owned();
         let quote = value.chars().next().filter(|first| matches!(first, '"' | '\''));

@@ -20,6 +20,7 @@ pub mod process;
 pub mod root;
 pub mod socket;
 pub mod source;
+pub mod text;
 pub mod version;
 
 pub use node::Node;

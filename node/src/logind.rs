@@ -76,7 +76,7 @@ impl Logind {
             return Ok(now);
         }
         let mut root = root.clone();
-        root.stage_content(Path::new(KUBELET_DROP_IN), kubelet_drop_in(grace))?;
+        root.stage_text(Path::new(KUBELET_DROP_IN), kubelet_drop_in(grace))?;
         Self::read(&root, systemd)
     }
 }

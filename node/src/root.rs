@@ -7,14 +7,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use cgward_host::files::read_limited;
+use cgward_policy::text::without_bom;
 use serde::{Deserialize, Serialize};
 
 use crate::source::{Origin, Problem};
+use crate::text::Text;
 
 /// A larger configuration file is refused unread.
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 pub const NULL_DEVICE: &str = "/dev/null";
-pub const BOM: char = '\u{feff}';
 const MAX_LINKS: usize = 40;
 
 /// What stands at a path, a final link not followed.
@@ -55,14 +56,15 @@ impl Root {
     }
 
     /// Follows every link as the node would. The path need not exist.
-    pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+    pub fn resolve(&self, path: &Path) -> Result<PathBuf, Problem> {
         let mut resolved = PathBuf::from("/");
-        self.walk(&mut resolved, path, &mut 0)?;
+        self.walk(&mut resolved, path, &mut 0)
+            .map_err(|error| Problem::unreadable(path, &error))?;
         Ok(resolved)
     }
 
     /// As [`Self::resolve`], but a link at the end is not followed.
-    pub fn resolve_parent(&self, path: &Path) -> io::Result<PathBuf> {
+    pub fn resolve_parent(&self, path: &Path) -> Result<PathBuf, Problem> {
         match (path.parent(), path.file_name()) {
             (Some(parent), Some(name)) => Ok(self.resolve(parent)?.join(name)),
             _ => self.resolve(path),
@@ -100,8 +102,11 @@ impl Root {
     }
 
     /// What stands at a path whose parent is resolved.
-    pub fn entry(&self, path: &Path) -> io::Result<Entry> {
-        self.staged.get(path).map_or_else(|| self.entry_on_disk(path), |entry| Ok(entry.clone()))
+    pub fn entry(&self, path: &Path) -> Result<Entry, Problem> {
+        match self.staged.get(path) {
+            Some(entry) => Ok(entry.clone()),
+            None => self.entry_on_disk(path).map_err(|error| Problem::unreadable(path, &error)),
+        }
     }
 
     pub fn entry_on_disk(&self, path: &Path) -> io::Result<Entry> {
@@ -122,7 +127,7 @@ impl Root {
             let is_null = resolved == Path::new(NULL_DEVICE);
             if is_null { Ok(Entry::File(Vec::new())) } else { self.entry(&resolved) }
         });
-        match entry.map_err(|error| Problem::unreadable(path, &error))? {
+        match entry.map_err(|problem| Problem { origin: Origin::file(path), ..problem })? {
             Entry::File(bytes) => Ok(Some(bytes)),
             _ => Ok(None),
         }
@@ -139,25 +144,29 @@ impl Root {
         Problem { remedy, is_fault: false, ..problem }
     }
 
-    /// A file in a format that must be UTF-8.
-    pub fn read_text(&self, path: &Path) -> Result<Option<String>, Problem> {
-        self.read(path)?.map(|bytes| utf8(path, bytes)).transpose()
+    /// Reads a file whose format allows only UTF-8.
+    pub fn read_utf8(&self, path: &Path) -> Result<Option<Text>, Problem> {
+        self.read(path)?.map(|bytes| Text::decode_utf8(path, &bytes)).transpose()
     }
 
-    /// A file whose reader passes over what is not UTF-8.
+    /// As [`Self::read_utf8`], for a caller that needs only the text.
+    pub fn read_text(&self, path: &Path) -> Result<Option<String>, Problem> {
+        Ok(self.read_utf8(path)?.map(|text| text.body))
+    }
+
+    /// Reads a file whose daemon tolerates bytes that are not UTF-8.
     pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>, Problem> {
-        Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(without_bom(&bytes)).into_owned()))
     }
 
     /// A directory's entries in byte order; none where there is no directory.
     pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, Problem> {
         let directory = directory.as_ref();
-        let unreadable = |error| Problem::unreadable(directory, &error);
-        let resolved = self.resolve(directory).map_err(unreadable)?;
+        let resolved = self.resolve(directory)?;
         let mut names = match fs::read_dir(self.on_host(&resolved)) {
             Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
             Err(error) if is_absent(&error) => BTreeSet::new(),
-            Err(error) => return Err(unreadable(error)),
+            Err(error) => return Err(Problem::unreadable(directory, &error)),
         };
         for (path, entry) in &self.staged {
             if let Some(name) = path.file_name().filter(|_| path.parent() == Some(&resolved)) {
@@ -210,29 +219,22 @@ impl Root {
         self.metadata(path).is_some_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
     }
 
-    /// Stages new content for the file that `path` leads to. Nothing is written.
-    pub fn stage_content(&mut self, path: &Path, bytes: impl Into<Vec<u8>>) -> Result<(), Problem> {
-        let resolved = self.resolve(path).map_err(|error| Problem::unreadable(path, &error))?;
-        self.stage(&resolved, Entry::File(bytes.into()))
+    /// Stages new text for the file that `path` leads to, keeping its byte order mark. Nothing is
+    /// written to disk.
+    pub fn stage_text(&mut self, path: &Path, body: impl AsRef<str>) -> Result<(), Problem> {
+        let old = self.read_utf8(path).ok().flatten().unwrap_or_default();
+        self.stage(&self.resolve(path)?, Entry::File(old.encode_edited(body.as_ref())))
     }
 
     /// Stages what is to stand at `path` itself, in place of a link if one is there.
     pub fn stage(&mut self, path: &Path, entry: Entry) -> Result<(), Problem> {
-        let resolved = self.resolve_parent(path).map_err(|e| Problem::unreadable(path, &e))?;
-        self.staged.insert(resolved, entry);
+        self.staged.insert(self.resolve_parent(path)?, entry);
         Ok(())
     }
 
     pub fn staged(&self) -> &BTreeMap<PathBuf, Entry> {
         &self.staged
     }
-}
-
-pub fn utf8(path: &Path, bytes: Vec<u8>) -> Result<String, Problem> {
-    String::from_utf8(bytes).map_err(|error| {
-        let origin = Origin::offset(path, error.as_bytes(), error.utf8_error().valid_up_to());
-        Problem::invalid(origin, "is not UTF-8 text", "save the file as UTF-8")
-    })
 }
 
 pub fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
@@ -249,7 +251,7 @@ impl Root {
     pub fn holding(files: &[(&str, &str)]) -> Self {
         let mut root = Self::under("/nonexistent");
         for (path, text) in files {
-            root.stage_content(Path::new(path), *text).unwrap();
+            root.stage_text(Path::new(path), *text).unwrap();
         }
         root
     }

@@ -108,7 +108,6 @@ impl Config {
             return Err(ConfigError::TooLarge);
         }
         let text = std::str::from_utf8(bytes).map_err(|_| ConfigError::NotText)?;
-        let text = text.trim_start_matches('\u{feff}');
         toml::from_str(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             ConfigError::Invalid {

@@ -19,6 +19,7 @@ pub mod rules;
 pub mod spec;
 pub mod systemd_syntax;
 pub mod table;
+pub mod text;
 pub mod unit;
 pub mod unit_file;
 pub mod value;

@@ -29,7 +29,7 @@ pub fn assignments(text: &str) -> Vec<Assignment> {
     let mut section = String::new();
     let mut pending = String::new();
     // The extra line ends a continuation that the file leaves open.
-    for (index, line) in lines(text.trim_start_matches('\u{feff}')).chain([""]).enumerate() {
+    for (index, line) in lines(text).chain([""]).enumerate() {
         let line = line.trim_end_matches(['\r', '\n']);
         if line.trim_start().starts_with(['#', ';']) {
             continue;
@@ -143,9 +143,7 @@ mod tests {
         let clean = settings("[Scope]\nAllowedCPUs=0  1\n");
         assert_eq!(clean, [("Scope".into(), "AllowedCPUs".into(), "0  1".into())]);
         assert_eq!(
-            settings(
-                "\u{feff}[Scope]\r\n; note\r\n  AllowedCPUs = 0 \\\r\n# why\r\n1\r\nnonsense\r\n"
-            ),
+            settings("[Scope]\r\n; note\r\n  AllowedCPUs = 0 \\\r\n# why\r\n1\r\nnonsense\r\n"),
             clean
         );
     }

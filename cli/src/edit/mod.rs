@@ -10,7 +10,6 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
 use cgward_host::files::{Persistence, write_atomic};
 use cgward_node::root::{Entry, Root};
 use cgward_policy::finding::one_line;
@@ -30,8 +29,7 @@ impl Change {
     pub fn between(root: &Root, next: &Root) -> anyhow::Result<Vec<Self>> {
         let mut changes = Vec::new();
         for (path, after) in next.staged() {
-            let before =
-                root.entry(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let before = root.entry(path)?;
             if before != *after {
                 changes.push(Self { path: path.clone(), before, after: after.clone() });
             }

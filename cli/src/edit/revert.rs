@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use cgward_node::root::Entry;
+use cgward_node::text::Text;
 use serde_json::Value as Json;
 
 use super::{Change, toml};
@@ -19,25 +20,28 @@ impl Change {
         if *current == self.before || *current == Entry::Absent {
             return Some(current.clone());
         }
-        let (before, after, current) = (text(&self.before)?, text(&self.after)?, text(current)?);
+        let file = self.text(current)?;
+        let (before, after) = (self.text(&self.before)?.body, self.text(&self.after)?.body);
+        let (before, after, current) = (before.as_str(), after.as_str(), file.body.as_str());
         let is_new = self.before == Entry::Absent;
         let (Some(old), Some(new)) = (toml::meaning(before), toml::meaning(after)) else {
             // To a file that is not TOML we only ever append.
             let added = after.strip_prefix(before).filter(|_| !is_new)?;
             let is_whole_or_gone = current.contains(added) || !current.contains(toml::MARK);
-            return is_whole_or_gone.then(|| Entry::File(current.replacen(added, "", 1).into()));
+            return is_whole_or_gone
+                .then(|| Entry::File(file.encode_edited(&current.replacen(added, "", 1))));
         };
         let mut reverter = Reverter { before, text: current.to_owned(), owns };
         reverter.undo(&[], Some(&old), Some(&new))?;
-        Some(Entry::File(reverter.text.into()))
+        Some(Entry::File(file.encode_edited(&reverter.text)))
     }
-}
 
-fn text(entry: &Entry) -> Option<&str> {
-    match entry {
-        Entry::Absent => Some(""),
-        Entry::File(bytes) => str::from_utf8(bytes).ok(),
-        Entry::Link(_) => None,
+    fn text(&self, entry: &Entry) -> Option<Text> {
+        match entry {
+            Entry::Absent => Some(Text::default()),
+            Entry::File(bytes) => Text::decode_utf8(&self.path, bytes).ok(),
+            Entry::Link(_) => None,
+        }
     }
 }
 
@@ -81,7 +85,8 @@ mod tests {
         let [before, after, current] = [before, after, current].map(|t| Entry::File(t.into()));
         let change = Change { path: "/f".into(), before, after };
         let entry = change.revert(&current, &|keys| keys == ["all", "ours"])?;
-        text(&entry).map(str::to_owned)
+        let Entry::File(bytes) = entry else { return None };
+        String::from_utf8(bytes).ok()
     }
 
     #[test]
@@ -89,7 +94,7 @@ mod tests {
         for original in [
             "",
             "[all]\nfirst = 'a' # why\n",
-            "\u{feff}# note\r\n[all]\r\n  other = 1\r\n",
+            "# note\r\n[all]\r\n  other = 1\r\n",
             "[all.theirs]\nx = [\n  1,\n]\n",
             "[ 'all' ]\n[all.theirs]\n",
             "all.theirs.x = 1\n",
@@ -98,9 +103,15 @@ mod tests {
             let added = toml::add_table(original, &["all", "ours"], &table).unwrap();
             let after = toml::set(&added, &["all", "first"], "\"b\"").unwrap();
             let later = "# theirs\n[later]\ny = 2\n";
-            let current = after.replace("x = 1\n# t", "x = 2\n# t") + later;
+            let (above, ours) = after.split_once("[all.ours]").unwrap();
+            let edited = ours.replacen("x = 1", "x = 2", 1);
+            assert_ne!(edited, ours);
+            let current = format!("{above}[all.ours]{edited}{later}");
             let expected = format!("{original}{later}");
             assert_eq!(reverted(original, &after, &current).unwrap(), expected, "{after}");
+            let [original, after, current, expected] =
+                [original, &after, &current, &expected].map(|text| format!("\u{feff}{text}"));
+            assert_eq!(reverted(&original, &after, &current), Some(expected));
         }
     }
 

@@ -6,7 +6,6 @@
 
 use std::ops::Range;
 
-use cgward_node::root::BOM;
 use serde_json::{Map, Value as Json};
 use toml_edit::{Document, DocumentMut, Item, Key, Table, Value};
 
@@ -15,7 +14,7 @@ pub const MARK: &str = "# Added by cgward install";
 
 /// What a file says, whatever its spelling. Empty tables say nothing.
 pub fn meaning(text: &str) -> Option<Json> {
-    Some(json(Document::parse(body(text)).ok()?.as_item()))
+    Some(json(Document::parse(text).ok()?.as_item()))
 }
 
 pub fn at<'a>(meaning: &'a Json, keys: &[&str]) -> Option<&'a Json> {
@@ -24,8 +23,8 @@ pub fn at<'a>(meaning: &'a Json, keys: &[&str]) -> Option<&'a Json> {
 
 /// A value as the file spells it.
 pub fn spelling<'a>(text: &'a str, keys: &[&str]) -> Option<&'a str> {
-    let document = Document::parse(body(text)).ok()?;
-    body(text).get(find(document.as_item(), keys)?.as_value()?.span()?)
+    let document = Document::parse(text).ok()?;
+    text.get(find(document.as_item(), keys)?.as_value()?.span()?)
 }
 
 /// A table with its subtables, as lines.
@@ -42,7 +41,7 @@ pub fn table_text(keys: &[&str], table: &Map<String, Json>) -> String {
 
 /// Adds lines at the end, after a blank one, with the file's own line ending.
 pub fn append(text: &str, lines: &str) -> String {
-    let gap = match body(text) {
+    let gap = match text {
         "" => "",
         _ if text.ends_with('\n') => "\n",
         _ => "\n\n",
@@ -58,17 +57,28 @@ pub fn add_table(text: &str, keys: &[&str], lines: &str) -> Option<String> {
     Some(append(text, lines)).filter(|appended| meaning(appended).is_some()).or(rewritten)
 }
 
-/// Sets one key to a value, given as TOML.
+/// The keys that lead to a value, and the value as TOML.
+pub type Setting<'a> = (Vec<&'a str>, &'a str);
+
+/// Sets one value. If its table is new, the table is appended under [`MARK`].
 pub fn set(text: &str, keys: &[&str], value: &str) -> Option<String> {
-    let parsed = Item::Value(value.parse().ok()?);
-    let rewritten = rewrite(text, |document| put(document, keys, parsed))?;
-    Some(prefer(set_in_place(text, keys, value), rewritten))
+    let (last, parents) = keys.split_last()?;
+    let settings = [(keys.to_vec(), value)];
+    let in_place = set_in_place(text, &settings).unwrap_or_else(|| {
+        append(text, &format!("{MARK}.\n[{}]\n  {} = {value}\n", dotted(parents), dotted(&[last])))
+    });
+    Some(prefer(Some(in_place), set_by_rewriting(text, &settings)?))
+}
+
+/// Sets any number of values, in time that grows only with the size of the file.
+pub fn set_all(text: &str, settings: &[Setting<'_>]) -> Option<String> {
+    Some(prefer(set_in_place(text, settings), set_by_rewriting(text, settings)?))
 }
 
 /// Removes a value or a whole table, if it is there.
 pub fn remove(text: &str, keys: &[&str]) -> Option<String> {
     let (last, parents) = keys.split_last()?;
-    if find(Document::parse(body(text)).ok()?.as_item(), keys).is_none() {
+    if find(Document::parse(text).ok()?.as_item(), keys).is_none() {
         return Some(text.to_owned());
     }
     let rewritten = rewrite(text, |document| {
@@ -82,34 +92,50 @@ fn prefer(in_place: Option<String>, rewritten: String) -> String {
     in_place.filter(|text| meaning(text) == meaning(&rewritten)).unwrap_or(rewritten)
 }
 
-fn set_in_place(text: &str, keys: &[&str], value: &str) -> Option<String> {
-    let (bom, body) = text.split_at(text.len() - body(text).len());
-    let document = Document::parse(body).ok()?;
-    let (last, parents) = keys.split_last()?;
-    let splice = |span: Range<usize>, new: &str| {
-        Some(format!("{bom}{}{new}{}", body.get(..span.start)?, body.get(span.end..)?))
+fn set_by_rewriting(text: &str, settings: &[Setting<'_>]) -> Option<String> {
+    rewrite(text, |document| {
+        let mut settings = settings.iter();
+        settings.try_for_each(|(keys, value)| put(document, keys, Item::Value(value.parse().ok()?)))
+    })
+}
+
+/// Returns `None` if a new key belongs in a table that has no `[header]` line.
+fn set_in_place(text: &str, settings: &[Setting<'_>]) -> Option<String> {
+    let document = Document::parse(text).ok()?;
+    let newline = with_endings_of(text, "\n");
+    let replacement = |(keys, value): &Setting<'_>| {
+        if let Some(old) = find(document.as_item(), keys) {
+            return Some((old.span()?, (*value).to_owned()));
+        }
+        let (last, parents) = keys.split_last()?;
+        let line = format!("{} = {value}{newline}", dotted(&[last]));
+        if parents.is_empty() {
+            return Some((0..0, line));
+        }
+        let header = header_of(find(document.as_item(), parents)?)?;
+        let header = whole_lines(text, header..header);
+        let indent = text.get(header.clone())?.split('[').next()?;
+        Some((header.end..header.end, format!("{indent}  {line}")))
     };
-    if let Some(old) = find(document.as_item(), keys) {
-        return splice(old.span()?, value);
+    splice(text, settings.iter().map(replacement).collect::<Option<_>>()?)
+}
+
+/// Replaces each range of the text. Ranges may overlap.
+fn splice(text: &str, mut replacements: Vec<(Range<usize>, String)>) -> Option<String> {
+    replacements.sort_by_key(|(range, _)| range.start);
+    let (mut result, mut from) = (String::new(), 0);
+    for (range, new) in replacements {
+        result.extend([text.get(from..range.start).unwrap_or_default(), &new]);
+        from = from.max(range.end);
     }
-    let line = format!("{} = {value}\n", dotted(&[last]));
-    if parents.is_empty() {
-        return splice(0..0, &with_endings_of(body, &line));
-    }
-    let Some(header) = find(document.as_item(), parents).and_then(header_of) else {
-        return Some(append(text, &format!("{MARK}.\n[{}]\n  {line}", dotted(parents))));
-    };
-    let header = whole_lines(body, header..header);
-    let indent = body.get(header.clone())?.split('[').next()?;
-    splice(header.end..header.end, &with_endings_of(body, &format!("{indent}  {line}")))
+    Some(result + text.get(from..)?)
 }
 
 fn remove_in_place(text: &str, keys: &[&str]) -> Option<String> {
-    let (bom, body) = text.split_at(text.len() - body(text).len());
-    let document = Document::parse(body).ok()?;
+    let document = Document::parse(text).ok()?;
     let mut spans = Vec::new();
     collect_spans(find(document.as_item(), keys)?, &mut spans);
-    let is_marked = |start| body[line_above(body, start)].trim_start().starts_with(MARK);
+    let is_marked = |start| text[line_above(text, start)].trim_start().starts_with(MARK);
     // A header of ours goes with its last value.
     let parent = find(document.as_item(), keys.split_last()?.1)?;
     if let Some(header) = header_of(parent).filter(|&header| is_marked(header))
@@ -118,21 +144,15 @@ fn remove_in_place(text: &str, keys: &[&str]) -> Option<String> {
     {
         spans.push(header..header);
     }
-    let mut lines: Vec<_> = spans.into_iter().map(|span| whole_lines(body, span)).collect();
+    let mut lines: Vec<_> = spans.into_iter().map(|span| whole_lines(text, span)).collect();
     for line in lines.iter_mut().filter(|line| is_marked(line.start)) {
-        line.start = line_above(body, line.start).start;
-        let above = line_above(body, line.start);
-        if body[above.clone()].trim().is_empty() {
+        line.start = line_above(text, line.start).start;
+        let above = line_above(text, line.start);
+        if text[above.clone()].trim().is_empty() {
             line.start = above.start;
         }
     }
-    lines.sort_by_key(|line| line.start);
-    let (mut kept, mut from) = (bom.to_owned(), 0);
-    for line in lines {
-        kept += body.get(from..line.start).unwrap_or_default();
-        from = from.max(line.end);
-    }
-    Some(kept + body.get(from..)?)
+    splice(text, lines.into_iter().map(|line| (line, String::new())).collect())
 }
 
 fn collect_spans(item: &Item, spans: &mut Vec<Range<usize>>) {
@@ -159,10 +179,9 @@ fn line_above(text: &str, offset: usize) -> Range<usize> {
 }
 
 fn rewrite(text: &str, edit: impl FnOnce(&mut Item) -> Option<()>) -> Option<String> {
-    let mut document = body(text).parse::<DocumentMut>().ok()?;
+    let mut document = text.parse::<DocumentMut>().ok()?;
     edit(document.as_item_mut())?;
-    let bom = text.strip_suffix(body(text))?;
-    Some(bom.to_owned() + &with_endings_of(text, &document.to_string()))
+    Some(with_endings_of(text, &document.to_string()))
 }
 
 fn put(document: &mut Item, keys: &[&str], item: Item) -> Option<()> {
@@ -176,16 +195,20 @@ fn put(document: &mut Item, keys: &[&str], item: Item) -> Option<()> {
         }
         parent.get_mut(key)
     })?;
-    parent.as_table_like_mut()?.insert(last, item);
+    let parent = parent.as_table_like_mut()?;
+    match (parent.get_mut(last).and_then(Item::as_value_mut), item) {
+        // Replacing only the value keeps the comments above and beside it.
+        (Some(old), Item::Value(mut new)) => {
+            *new.decor_mut() = old.decor().clone();
+            *old = new;
+        }
+        (_, item) => drop(parent.insert(last, item)),
+    }
     Some(())
 }
 
 fn find<'a>(document: &'a Item, keys: &[&str]) -> Option<&'a Item> {
     keys.iter().try_fold(document, |at, key| at.get(key))
-}
-
-fn body(text: &str) -> &str {
-    text.trim_start_matches(BOM)
 }
 
 fn with_endings_of(file: &str, lines: &str) -> String {

@@ -26,14 +26,14 @@ pub fn release(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
             !NEEDED_V2.contains(name) && name.chars().all(|c| c.is_ascii_lowercase() || c == '-')
         });
         let kept: String = kept.map(|name| format!("DisableControllers={name}\n")).collect();
-        root.stage_content(
+        root.stage_text(
             &drop_in(slice),
             format!("{HEADER}\n[Slice]\nDisableControllers=\n{kept}"),
         )?;
     }
     for (_, cause) in node.live.iter().flat_map(|live| &live.withheld) {
         if let Withheld::UserService(service) = cause {
-            root.stage_content(
+            root.stage_text(
                 &drop_in(service),
                 format!("{HEADER}\n[Service]\nDelegate={needed}\n"),
             )?;

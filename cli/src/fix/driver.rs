@@ -1,16 +1,19 @@
 //! Mends the choice of driver.
 
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use cgward_node::Node;
-use cgward_node::containerd::{Handler, edit};
+use cgward_node::containerd::Handler;
 use cgward_node::kubelet::{DRIVER_KEY, document};
 use cgward_node::root::Root;
 use cgward_policy::Driver;
 
+use super::driver_text;
 use super::plan::{Aftermath, Covers, Plan, Refusal};
 use crate::doctor::driver::{disagrees, in_use};
 use crate::doctor::obstacles::{obstacle, place_of, switch_obstacle};
+use crate::doctor::verdict::some_of;
 
 /// Gives each idle runc handler the kubelet's driver.
 pub fn align(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
@@ -20,14 +23,15 @@ pub fn align(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
     let mendable = |handler: &&Handler| {
         disagrees(handler, driver) && obstacle(node, handler, driver).is_none()
     };
-    let mut names: Vec<String> = written.iter().filter(mendable).map(|h| h.name.clone()).collect();
+    let mut names: BTreeSet<String> =
+        written.iter().filter(mendable).map(|h| h.name.clone()).collect();
     let next = set_handlers(node, root, &names, driver)?;
     if next.configured().and_then(|setup| setup.kubelet).is_none_or(|next| next.driver != driver) {
         return Err(Refusal(format!(
             "the files would start the kubelet with another driver than {driver}"
         )));
     }
-    let summary = format!("give {} the {driver} driver", names.join(", "));
+    let summary = format!("give {} the {driver} driver", Vec::from_iter(names.clone()).join(", "));
 
     // An earlier run may have mended the file, which leaves the restart.
     let is_idle = |handler: &&Handler| !node.may_run_pods(Some(&handler.name));
@@ -55,11 +59,11 @@ pub fn switch(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
         return Ok(None);
     };
     let differing = written_handlers(node)?.iter().filter(|handler| disagrees(handler, driver));
-    let names: Vec<String> = differing.map(|handler| handler.name.clone()).collect();
+    let names: BTreeSet<String> = differing.map(|handler| handler.name.clone()).collect();
     if let (None, Some(path)) = (&settings.driver, &settings.main_file) {
         let text = root.read_text(path)?.unwrap_or_default();
         let edited = document::with_field(path, &text, DRIVER_KEY, &driver.to_string());
-        root.stage_content(path, edited.ok_or_else(|| uneditable(path))?)?;
+        root.stage_text(path, edited.ok_or_else(|| uneditable([path]))?)?;
     }
     let next = set_handlers(node, root, &names, driver)?;
     let chosen = next.settings().and_then(|settings| settings.driver.as_ref());
@@ -78,41 +82,38 @@ fn written_handlers(node: &Node) -> Result<&[Handler], Refusal> {
     Ok(&node.containerd.config.as_ref().map_err(Clone::clone)?.handlers.all)
 }
 
-/// Stages each edit, and reads the files back to see that it changed that one thing.
+/// Edits each file once, then reads all of them back to confirm that only these drivers changed.
 fn set_handlers(
     node: &Node,
     root: &mut Root,
-    names: &[String],
+    names: &BTreeSet<String>,
     driver: Driver,
 ) -> Result<Node, Refusal> {
-    let mut node = node.reread(root);
-    for name in names {
-        let config = node.containerd.config.as_ref().map_err(Clone::clone)?;
-        let mut wanted = config.handlers.all.clone();
-        let Some(handler) = wanted.iter_mut().find(|handler| handler.name == *name) else {
-            continue;
-        };
-        let path = place_of(&node, handler).path;
-        let text = root.read_text(&path)?.unwrap_or_default();
-        let edited = match handler.options_file {
-            Some(_) => edit::options_with_driver(&text, driver),
-            None => edit::with_driver(&text, config.cri_plugin, handler, driver),
-        };
-        root.stage_content(&path, edited.ok_or_else(|| uneditable(&path))?)?;
-        handler.driver = driver;
-
-        node = node.reread(root);
-        let found = written_handlers(&node).unwrap_or_default();
-        if !found.iter().map(Handler::behaviour).eq(wanted.iter().map(Handler::behaviour)) {
-            return Err(uneditable(&path));
-        }
+    let config = node.containerd.config.as_ref().map_err(Clone::clone)?;
+    let mut by_file: BTreeMap<PathBuf, Vec<&Handler>> = BTreeMap::new();
+    for handler in names.iter().filter_map(|name| config.handlers.get(name)) {
+        by_file.entry(place_of(node, handler).path).or_default().push(handler);
     }
-    Ok(node)
+    for (path, handlers) in &by_file {
+        let text = root.read_text(path)?.unwrap_or_default();
+        let edited = match handlers.iter().all(|handler| handler.options_file.is_some()) {
+            true => driver_text::in_options_file(&text, driver),
+            false => driver_text::in_config(&text, config.cri_plugin, handlers, driver),
+        };
+        root.stage_text(path, edited.ok_or_else(|| uneditable([path]))?)?;
+    }
+
+    let mut wanted = config.handlers.all.clone();
+    wanted.iter_mut().filter(|each| names.contains(&each.name)).for_each(|h| h.driver = driver);
+    let next = node.reread(root);
+    let found = written_handlers(&next).unwrap_or_default();
+    if !found.iter().map(Handler::behaviour).eq(wanted.iter().map(Handler::behaviour)) {
+        return Err(uneditable(by_file.keys()));
+    }
+    Ok(next)
 }
 
-fn uneditable(path: &Path) -> Refusal {
-    Refusal(format!(
-        "no edit of {} sets the driver and nothing else; set it by hand",
-        path.display()
-    ))
+fn uneditable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Refusal {
+    let files = some_of(paths.into_iter().map(|path| path.display()));
+    Refusal(format!("no edit of {files} sets the driver and nothing else; set it by hand"))
 }

@@ -2,6 +2,7 @@
 
 mod controllers;
 mod driver;
+pub mod driver_text;
 mod plan;
 mod session;
 mod shutdown;

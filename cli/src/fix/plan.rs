@@ -1,5 +1,6 @@
 //! What mending a check takes. Planning only stages files, and judges the node that would result.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cgward_node::Node;
@@ -41,7 +42,7 @@ pub struct Plan {
 #[derive(Debug)]
 pub enum Covers {
     All,
-    Handlers(Vec<String>),
+    Handlers(BTreeSet<String>),
     /// Those for which `doctor` recommends it.
     Recommended,
 }

@@ -48,13 +48,13 @@ pub fn uncap(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
 /// that keeps its other settings.
 fn silence(root: &mut Root, path: &Path) -> Result<(), Refusal> {
     let local = Path::new(LOCAL_DROP_INS).join(&*file_name(path));
-    let text = root.read_text(path)?.unwrap_or_default();
-    let settings = assignments(&text);
+    let text = root.read_utf8(path)?.unwrap_or_default();
+    let settings = assignments(&text.body);
     let delays = || settings.iter().filter(|each| each.section == "Login" && each.key == DELAY_KEY);
     if local != path && delays().count() == settings.len() {
         return Ok(root.stage(&local, Entry::Link(NULL_DEVICE.into()))?);
     }
-    let mut lines: Vec<String> = lines(&text).map(str::to_owned).collect();
+    let mut lines: Vec<String> = lines(&text.body).map(str::to_owned).collect();
     for setting in delays() {
         // A setting may be continued over several lines, of which we know the last.
         for line in lines.iter_mut().take(setting.line).rev() {
@@ -65,7 +65,7 @@ fn silence(root: &mut Root, path: &Path) -> Result<(), Refusal> {
             }
         }
     }
-    Ok(root.stage(&local, Entry::File(lines.concat().into()))?)
+    Ok(root.stage(&local, Entry::File(text.encode_edited(&lines.concat())))?)
 }
 
 /// The kubelet takes its lock only when it starts.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cgward_node::Node;
-use cgward_node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE};
+use cgward_node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE, handler_keys};
 use cgward_policy::Driver;
 use serde_json::{Map, Value, json};
 
@@ -23,14 +23,6 @@ pub fn parse_name(name: &str) -> Result<String, &'static str> {
         && name.trim_matches('-') == name;
     let rule = "write 1 to 63 lower-case letters, digits or inner hyphens, as a RuntimeClass needs";
     is_label.then(|| name.to_owned()).ok_or(rule)
-}
-
-pub fn keys<'a>(plugin: &'a str, name: &'a str) -> [&'a str; 5] {
-    ["plugins", plugin, "containerd", "runtimes", name]
-}
-
-pub fn default_keys(plugin: &str) -> [&str; 4] {
-    ["plugins", plugin, "containerd", "default_runtime_name"]
 }
 
 /// The handlers that a file's comments say we added.
@@ -135,7 +127,7 @@ impl Draft {
     pub fn text(&self, plugin: &str) -> String {
         let Self { name, source, settings, .. } = self;
         format!("{MARK}: handler {name}, a copy of {source:?}. Each install writes it anew.\n")
-            + &toml::table_text(&keys(plugin, name), settings)
+            + &toml::table_text(&handler_keys(plugin, name), settings)
     }
 
     pub fn is(&self, handler: &Handler) -> bool {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cgward_node::Node;
-use cgward_node::containerd::CRI_PLUGINS;
+use cgward_node::containerd::{CRI_PLUGINS, default_handler_keys, handler_keys};
 use cgward_node::root::{Entry, Root, file_name};
 
-use super::handler::{default_keys, keys, marked_in};
+use super::handler::marked_in;
 use super::outcome::refusal;
 use super::place::{self, is_generated};
 use crate::edit::{Change, Record, toml};
@@ -96,24 +96,27 @@ fn strip_unrecorded(root: &mut Root, path: &Path, name: &str) -> Result<()> {
     let text = if is_ours { without_default(&text, name).unwrap_or(text) } else { text };
     match is_ours && text.lines().all(|line| line.is_empty() || line.starts_with("version")) {
         true => Ok(root.stage(path, Entry::Absent)?),
-        false => Ok(root.stage_content(path, text)?),
+        false => Ok(root.stage_text(path, text)?),
     }
 }
 
 pub fn without_handler(text: &str, name: &str) -> Option<String> {
-    CRI_PLUGINS.iter().try_fold(text.to_owned(), |text, p| toml::remove(&text, &keys(p, name)))
+    CRI_PLUGINS
+        .iter()
+        .try_fold(text.to_owned(), |text, p| toml::remove(&text, &handler_keys(p, name)))
 }
 
 pub fn without_default(text: &str, name: &str) -> Option<String> {
     let Some((plugin, _)) = default_in(text).filter(|(_, default)| default == name) else {
         return Some(text.to_owned());
     };
-    toml::remove(text, &default_keys(plugin))
+    toml::remove(text, &default_handler_keys(plugin))
 }
 
 fn default_in(text: &str) -> Option<(&'static str, String)> {
     let says = toml::meaning(text)?;
-    let under = |plugin| Some((plugin, toml::at(&says, &default_keys(plugin))?.as_str()?.into()));
+    let under =
+        |plugin| Some((plugin, toml::at(&says, &default_handler_keys(plugin))?.as_str()?.into()));
     CRI_PLUGINS.into_iter().rev().find_map(under)
 }
 
@@ -142,10 +145,10 @@ pub fn restore_default(
             || (handlers.is_ok() && !stays(&name) && was_ours(records, &name))
         {
             let edited = match &earlier {
-                Some(earlier) => toml::set(&text, &default_keys(plugin), earlier),
-                None => toml::remove(&text, &default_keys(plugin)),
+                Some(earlier) => toml::set(&text, &default_handler_keys(plugin), earlier),
+                None => toml::remove(&text, &default_handler_keys(plugin)),
             };
-            root.stage_content(&path, edited.unwrap_or(text))?;
+            root.stage_text(&path, edited.unwrap_or(text))?;
             has_restored = true;
         }
     }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cgward_node::Node;
-use cgward_node::containerd::{CRI_PLUGINS, Config};
+use cgward_node::containerd::{CRI_PLUGINS, Config, default_handler_keys, handler_keys};
 use cgward_node::root::Root;
 use cgward_node::version::Version;
 
-use super::handler::{DEFAULT_NAME, default_keys, keys};
+use super::handler::DEFAULT_NAME;
 use super::outcome::refusal;
 use crate::edit::toml;
 
@@ -142,11 +142,13 @@ impl Place {
 impl Addition<'_> {
     pub fn merged_into(&self, text: &str) -> Option<String> {
         let text = match &self.tables {
-            Some(tables) => toml::add_table(text, &keys(self.plugin, self.name), tables)?,
+            Some(tables) => toml::add_table(text, &handler_keys(self.plugin, self.name), tables)?,
             None => text.to_owned(),
         };
         match self.as_default {
-            true => toml::set(&text, &default_keys(self.plugin), &format!("\"{}\"", self.name)),
+            true => {
+                toml::set(&text, &default_handler_keys(self.plugin), &format!("\"{}\"", self.name))
+            }
             false => Some(text),
         }
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
-use cgward_node::containerd::{Config, Handler, Handlers};
+use cgward_node::containerd::{Config, Handler, Handlers, handler_keys};
 use cgward_node::init::Init;
 use cgward_node::root::Root;
 use cgward_node::version::Version;
@@ -14,7 +14,7 @@ use cgward_policy::Driver;
 use cgward_policy::config::Mode;
 
 use super::Args;
-use super::handler::{self, Draft, keys};
+use super::handler::{self, Draft};
 use super::ledger::{self, GROUNDWORK, SUPPORT};
 use super::outcome::refusal;
 use super::place::{self, Addition, Form, Place, is_generated};
@@ -118,7 +118,7 @@ fn unrender(node: &Node, root: &mut Root, name: &str) -> Result<()> {
         if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, root, path)) {
             let bare = ledger::without_handler(&text, name);
             let bare = bare.and_then(|text| ledger::without_default(&text, name));
-            root.stage_content(path, bare.unwrap_or(text))?;
+            root.stage_text(path, bare.unwrap_or(text))?;
         }
     }
     Ok(())
@@ -142,7 +142,7 @@ impl Planner<'_> {
         self.stage_mode(&mut staged)?;
         step(&ledger::audit_purpose(name), &staged)?;
         if let Some((path, options)) = draft.and_then(|draft| draft.options_file.as_ref()) {
-            staged.stage_content(path, options.as_str())?;
+            staged.stage_text(path, options.as_str())?;
             step(SUPPORT, &staged)?;
         }
         if draft.is_some() {
@@ -153,7 +153,7 @@ impl Planner<'_> {
         if draft.is_some() || addition.as_default {
             let text = staged.read_text(&place.path)?.unwrap_or_default();
             let Some(text) = place.with(&text, &addition) else { return Ok(None) };
-            staged.stage_content(&place.path, text)?;
+            staged.stage_text(&place.path, text)?;
         }
         step(&ledger::handler_purpose(name), &staged)?;
 
@@ -161,7 +161,7 @@ impl Planner<'_> {
             unrender(self.node, &mut staged, name)?;
             let text = staged.read_text(rendered)?.unwrap_or_default();
             let Some(text) = place.foresee(&text, &addition) else { return Ok(None) };
-            staged.stage_content(rendered, text)?;
+            staged.stage_text(rendered, text)?;
         }
         let next = self.node.reread(&staged);
         if !next.containerd.config.as_ref().is_ok_and(|next| self.accepts(&next.handlers, draft)) {
@@ -183,7 +183,7 @@ impl Planner<'_> {
             let path = Path::new(CONFIG_PATH);
             let text =
                 toml::set(&root.read_text(path)?.unwrap_or_default(), &["mode"], "\"audit\"");
-            root.stage_content(path, text.with_context(|| format!("cannot edit {CONFIG_PATH}"))?)?;
+            root.stage_text(path, text.with_context(|| format!("cannot edit {CONFIG_PATH}"))?)?;
         }
         Ok(())
     }
@@ -196,12 +196,12 @@ impl Planner<'_> {
             && place.rendered.is_none()
         {
             let why = "containerd 1.x drops its built-in handler once a file has any other";
-            let keys = keys(plugin, "runc");
+            let keys = handler_keys(plugin, "runc");
             let lines = format!("{}: {why}.\n{}", toml::MARK, toml::table_text(&keys, runc));
             text = toml::add_table(&text, &keys, &lines).unwrap_or(text);
         }
         if place.form != Form::NodeConfig && !text.is_empty() {
-            root.stage_content(&place.path, text)?;
+            root.stage_text(&place.path, text)?;
         }
         Ok(())
     }

@@ -85,7 +85,7 @@ impl Shim {
     pub fn receipt(&self, root: &Root) -> Result<Step> {
         let mut staged = root.clone();
         if self.copy_of.is_some() {
-            staged.stage_content(Path::new(RECEIPT), format!("{USUAL_PATH}\n"))?;
+            staged.stage_text(Path::new(RECEIPT), format!("{USUAL_PATH}\n"))?;
         }
         Ok(Step { purpose: SUPPORT.to_owned(), changes: Change::between(root, &staged)? })
     }

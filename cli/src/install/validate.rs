@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgward_node::Node;
-use cgward_node::containerd::CRI_PLUGINS;
+use cgward_node::containerd::{CRI_PLUGINS, handler_keys};
 use cgward_node::process::Process;
 use cgward_node::root::Root;
 
-use super::handler::keys;
 use super::outcome::refusal;
 use crate::edit::toml;
 
@@ -69,7 +68,8 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
     }
     let Some(handler) = handler.and_then(|name| config.handlers.get(name)) else { return Ok(()) };
     let dump = toml::meaning(&String::from_utf8_lossy(&output.stdout)).unwrap_or_default();
-    let mut tables = CRI_PLUGINS.iter().filter_map(|p| toml::at(&dump, &keys(p, &handler.name)));
+    let mut tables =
+        CRI_PLUGINS.iter().filter_map(|p| toml::at(&dump, &handler_keys(p, &handler.name)));
     let agrees = |table: &serde_json::Value| {
         let same = |key| handler.settings.get(key).is_none_or(|ours| table.get(key) == Some(ours));
         same("runtime_type") && same("runtime_path")

@@ -1,6 +1,6 @@
 //! containerd's configuration files, and the handlers that they add up to.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ pub use super::merge::CRI_PLUGINS;
 use super::merge::{V2_0, format_of, merge};
 use super::read_handler::option;
 use super::tree::Tree;
-use crate::root::{BOM, Root};
+use crate::root::Root;
 use crate::source::{Origin, Problem};
 use crate::version::Version;
 
@@ -75,12 +75,12 @@ impl Config {
 }
 
 fn parse(root: &Root, path: &Path, containerd: Version) -> Result<Option<Tree>, Problem> {
-    let Some(text) = root.read_text(path)? else { return Ok(None) };
-    if text.starts_with(BOM) && containerd >= V2_0 {
+    let Some(text) = root.read_utf8(path)? else { return Ok(None) };
+    if text.has_bom && containerd >= V2_0 {
         let message = "begins with a byte order mark, which containerd 2 refuses";
         return Err(Problem::invalid(Origin::line(path, 1), message, "save it as plain UTF-8"));
     }
-    let tree = Tree::parse(path, text.trim_start_matches(BOM))?;
+    let tree = Tree::parse(path, &text.body)?;
     tree.require("version", "a number, without quotes", Value::is_u64)?;
     for key in ["imports", "disabled_plugins"] {
         let is_list =
@@ -94,10 +94,9 @@ fn parse(root: &Root, path: &Path, containerd: Version) -> Result<Option<Tree>, 
 fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, Tree)>, Problem> {
     let mut loaded: Vec<(PathBuf, Tree)> = Vec::new();
     let mut pending = VecDeque::from([(path.to_owned(), None::<Origin>)]);
+    // A file is loaded once, so a pattern that many files import is also expanded only once.
+    let (mut seen_files, mut seen_patterns) = (BTreeSet::from([path.to_owned()]), BTreeSet::new());
     while let Some((path, importer)) = pending.pop_front() {
-        if loaded.iter().any(|(seen, _)| *seen == path) {
-            continue;
-        }
         let Some(tree) = parse(root, &path, containerd)? else {
             match importer {
                 Some(importer) => return Err(Problem::missing(&path, importer)),
@@ -110,8 +109,12 @@ fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, T
             let is_from_top = is_pattern && globs_in_working_directory(containerd);
             let base = if is_from_top { "/".into() } else { path.with_file_name("") };
             let import = clean(&base.join(import));
+            if is_pattern && !seen_patterns.insert(import.clone()) {
+                continue;
+            }
             let paths = if is_pattern { root.glob(&import)? } else { vec![import] };
-            pending.extend(paths.into_iter().map(|path| (path, here.clone())));
+            let unseen = paths.into_iter().filter(|path| seen_files.insert(path.clone()));
+            pending.extend(unseen.map(|path| (path, here.clone())));
         }
         if loaded.len() == MAX_FILES {
             let error = std::io::Error::other(format!("more than {MAX_FILES} files are imported"));

@@ -85,6 +85,16 @@ impl Handler {
     }
 }
 
+/// The keys that lead to a handler's table.
+pub fn handler_keys<'a>(plugin: &'a str, name: &'a str) -> [&'a str; 5] {
+    ["plugins", plugin, "containerd", "runtimes", name]
+}
+
+/// The keys that lead to the name of the default handler.
+pub fn default_handler_keys(plugin: &str) -> [&str; 4] {
+    ["plugins", plugin, "containerd", "default_runtime_name"]
+}
+
 /// These releases parse `runtime_path` and report it, but do not pass it on to the task.
 pub fn ignores_runtime_path(containerd: Version) -> bool {
     containerd < Version(1, 6, 21) || containerd == Version(1, 7, 0)
@@ -93,13 +103,13 @@ pub fn ignores_runtime_path(containerd: Version) -> bool {
 #[derive(Clone, Debug)]
 pub struct Handlers {
     pub default: String,
-    /// In order of name.
+    /// Sorted by name, which [`Self::get`] relies on.
     pub all: Vec<Handler>,
 }
 
 impl Handlers {
     pub fn get(&self, name: &str) -> Option<&Handler> {
-        self.all.iter().find(|handler| handler.name == name)
+        self.all.get(self.all.binary_search_by(|handler| handler.name.as_str().cmp(name)).ok()?)
     }
 
     /// The handler whose driver containerd 2 tells the kubelet, if one decides.

@@ -1,12 +1,12 @@
 //! containerd: how it is started, and what its files say.
 
 mod config;
-pub mod edit;
 mod handler;
 mod merge;
 mod read_handler;
 mod tree;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::launch::Launch;
@@ -16,7 +16,11 @@ use crate::root::Root;
 use crate::source::Problem;
 use crate::version::Version;
 pub use config::{CRI_PLUGINS, Config};
-pub use handler::{DRIVER_OPTION, Handler, Handlers, OUR_SHIM, RUNC_TYPE, ignores_runtime_path};
+pub use handler::{
+    DRIVER_OPTION, Handler, Handlers, OUR_SHIM, RUNC_TYPE, default_handler_keys, handler_keys,
+    ignores_runtime_path,
+};
+pub use read_handler::is_same_option;
 
 const SEARCH_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -117,6 +121,7 @@ fn explain(root: &Root, layout: &Layout, problem: Problem) -> Problem {
 
 fn unimported(root: &Root, path: &Path, config: &Config, version: Version) -> Vec<Handler> {
     let nearby = root.glob(&path.with_file_name("conf*.d/*.toml")).unwrap_or_default();
-    let unread = nearby.iter().filter(|path| !config.files.contains(path));
+    let read: BTreeSet<&PathBuf> = config.files.iter().collect();
+    let unread = nearby.iter().filter(|path| !read.contains(path));
     unread.flat_map(|path| config::declared_in(root, path, version)).collect()
 }

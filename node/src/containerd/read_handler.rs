@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::handler::{DRIVER_OPTION, Handler, Handlers, ignores_runtime_path};
 use super::tree::Tree;
-use crate::root::{BOM, Root};
+use crate::root::Root;
 use crate::source::{Origin, Problem};
 use crate::version::Version;
 
@@ -107,7 +107,7 @@ fn read_file(handler: &mut Handler, root: &Root) {
     let Some(path) = handler.options_file.clone() else { return };
     let mut read = || {
         let text = root.read_text(&path)?.ok_or_else(|| root.missing(&path, "ConfigPath"))?;
-        take(handler, &Tree::parse(&path, text.trim_start_matches(BOM))?)
+        take(handler, &Tree::parse(&path, &text)?)
     };
     handler.options_problem = read().err();
 }
@@ -124,10 +124,10 @@ fn take(handler: &mut Handler, options: &Tree) -> Result<(), Problem> {
 }
 
 fn find<'a>(options: &'a Tree, name: &str) -> Option<&'a Tree> {
-    options.children.iter().rev().find(|(key, _)| spells(key, name)).map(|(_, value)| value)
+    options.children.iter().rev().find(|(key, _)| is_same_option(key, name)).map(|(_, value)| value)
 }
 
 /// To the shim, `SystemdCgroup` and `systemd_cgroup` are one key.
-pub(super) fn spells(key: &str, name: &str) -> bool {
+pub fn is_same_option(key: &str, name: &str) -> bool {
     key.replace(['_', '-'], "").eq_ignore_ascii_case(name)
 }

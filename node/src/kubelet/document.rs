@@ -7,8 +7,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
-use crate::root::{BOM, Root, utf8};
+use crate::root::Root;
 use crate::source::{Origin, Problem};
+use crate::text::Text;
 
 const KIND: &str = "KubeletConfiguration";
 const API_GROUP: &str = "kubelet.config.k8s.io/";
@@ -33,7 +34,6 @@ pub fn parse(path: &Path, text: &str) -> Result<Fields, Problem> {
 }
 
 fn first_document(text: &str) -> &str {
-    let text = text.trim_start_matches(BOM);
     let (mut length, mut has_begun) = (0, false);
     for line in text.split_inclusive('\n') {
         let is_marker = line.starts_with("---") && line.split_whitespace().next() == Some("---");
@@ -49,9 +49,9 @@ fn first_document(text: &str) -> &str {
 /// Reads a file that must be a kubelet configuration. `flag` is what names it.
 pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, Problem> {
     let bytes = root.read(path)?.ok_or_else(|| root.missing(path, flag))?;
-    let text = decode(path, bytes)?;
-    // What begins with a brace goes to the kubelet's JSON reader, with none of YAML's leniency.
-    let is_json = text.trim_start().starts_with('{');
+    let Text { body: text, has_bom } = Text::decode(path, &bytes)?;
+    // The kubelet parses a file as strict JSON if its first visible byte is a brace.
+    let is_json = !has_bom && text.trim_start().starts_with('{');
     if is_json && let Err(error) = serde_json::from_str::<IgnoredAny>(&text) {
         let message = format!("begins with a brace, but is not JSON: {error}");
         let remedy = "correct the syntax; JSON has no comments and no comma after a last item";
@@ -84,22 +84,11 @@ fn drop_zero_fractions(value: &mut Value) {
     }
 }
 
-/// YAML may be UTF-16 if a byte order mark says so.
-fn decode(path: &Path, bytes: Vec<u8>) -> Result<String, Problem> {
-    let unit = match bytes.first_chunk() {
-        Some([0xff, 0xfe]) => u16::from_le_bytes,
-        Some([0xfe, 0xff]) => u16::from_be_bytes,
-        _ => return utf8(path, bytes),
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    Ok(String::from_utf16_lossy(&units))
-}
-
 /// The file's text with one more top-level string, in its own style, and all else as it was.
 pub fn with_field(path: &Path, text: &str, key: &str, value: &str) -> Option<String> {
     let (_, kind_line) = *parse(path, text).ok()?.get("kind")?;
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
-    let kind = lines.get(kind_line.checked_sub(1)?)?.trim_start_matches(BOM);
+    let kind = lines.get(kind_line.checked_sub(1)?)?;
     let (indent, content) = kind.split_at(kind.len() - kind.trim_start().len());
     let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let field = if content.starts_with('"') {
@@ -109,11 +98,10 @@ pub fn with_field(path: &Path, text: &str, key: &str, value: &str) -> Option<Str
     };
     let (before, after) = lines.split_at(kind_line - 1);
     let (before, after) = (before.concat(), after.concat());
-    let (bom, after) = after.split_at(after.len() - after.trim_start_matches(BOM).len());
     // Block style, a flow mapping over several lines, or one on a single line.
     let candidates = [
-        format!("{before}{bom}{indent}{field}{newline}{after}"),
-        format!("{before}{bom}{indent}{field},{newline}{after}"),
+        format!("{before}{indent}{field}{newline}{after}"),
+        format!("{before}{indent}{field},{newline}{after}"),
         text.replacen('{', &format!("{{\"{key}\": \"{value}\", "), 1),
     ];
     let values = |text: &str| {
@@ -133,7 +121,7 @@ mod tests {
     fn a_field_is_added_in_the_style_of_the_file() {
         for (text, expected) in [
             ("# why\na: 1\nkind: K # x\n", "# why\na: 1\nk: v\nkind: K # x\n"),
-            ("\u{feff}kind: K\r\n", "\u{feff}k: v\r\nkind: K\r\n"),
+            ("kind: K\r\n", "k: v\r\nkind: K\r\n"),
             ("{\n  \"kind\": \"K\"\n}", "{\n  \"k\": \"v\",\n  \"kind\": \"K\"\n}"),
             ("{\"kind\": \"K\"}", "{\"k\": \"v\", \"kind\": \"K\"}"),
         ] {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::launch::{Environment, Launch, expand, parse_environment, words};
 use crate::layout::{FlagFiles, Layout};
 use crate::process::Process;
-use crate::root::{BOM, Root};
+use crate::root::Root;
 use crate::source::Problem;
 use crate::version::Version;
 pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings};
@@ -101,8 +101,8 @@ fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Laun
         FlagFiles::None => {}
         FlagFiles::Environment(paths) => {
             for path in paths {
-                let Some(text) = root.read_lossy(path)? else { continue };
-                flags.extend(parse_environment(&text).iter().flat_map(|(_, value)| words(value)));
+                let Some(bytes) = root.read(path)? else { continue };
+                flags.extend(parse_environment(&bytes).iter().flat_map(|(_, value)| words(value)));
                 launch.files.push(path.into());
             }
         }
@@ -124,7 +124,7 @@ fn snap_flags(text: &str) -> Vec<String> {
         ("SNAP_DATA".to_owned(), "/var/snap/microk8s/current".to_owned()),
         ("SNAP_COMMON".to_owned(), "/var/snap/microk8s/common".to_owned()),
     ]);
-    let lines = text.trim_start_matches(BOM).lines().filter(|line| !line.trim().starts_with('#'));
+    let lines = text.lines().filter(|line| !line.trim().starts_with('#'));
     lines.flat_map(words).flat_map(|word| expand(&word, &environment)).collect()
 }
 

@@ -2,7 +2,7 @@
 
 mod live;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -132,8 +132,11 @@ impl Node {
         let handlers = setups.iter().flatten().flat_map(|setup| &setup.handlers.all);
         let named =
             handlers.flat_map(|h| [Some(h.shim()), h.runtime().map(Path::to_owned)]).flatten();
-        let programs =
-            named.map(|name| (name.clone(), node.containerd.locate(root, &name))).collect();
+        let named: BTreeSet<PathBuf> = named.collect();
+        let programs = named
+            .into_iter()
+            .map(|name| (name.clone(), node.containerd.locate(root, &name)))
+            .collect();
         Self { programs, ..node }
     }
 }

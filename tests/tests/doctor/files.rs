@@ -22,6 +22,28 @@ fn line_endings_and_a_byte_order_mark_change_nothing() {
 }
 
 #[test]
+fn only_the_kubelet_reads_utf_16() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let node = Sysroot::kubeadm();
+        let clean = node.doctor().json;
+        let resave = |path| {
+            let text = format!("\u{feff}{}", node.read(path));
+            node.write(path, text.encode_utf16().flat_map(unit).collect::<Vec<_>>()).doctor()
+        };
+        assert_eq!(resave(KUBELET).json, clean);
+        resave(CONTAINERD).expect("containerd-config", "fail", &["config.toml:1", "UTF-8"]);
+    }
+}
+
+#[test]
+fn a_byte_that_is_not_utf_8_is_reported_with_its_line() {
+    for (path, id) in [(KUBELET, "kubelet-config"), (CONTAINERD, "containerd-config")] {
+        let report = Sysroot::kubeadm().write(path, b"\n\n# caf\xe9\n").doctor();
+        report.expect(id, "fail", &[&format!("{path}:3"), "UTF-8"]);
+    }
+}
+
+#[test]
 fn other_quoting_changes_nothing() {
     let node = Sysroot::kubeadm();
     let clean = node.doctor().json;

@@ -70,6 +70,17 @@ fn a_missing_option_is_added_however_the_handler_is_written() {
 }
 
 #[test]
+fn comments_stay_when_one_handler_lacks_its_options_table() {
+    let bare = handler("bare", "").lines().take(2).collect::<Vec<_>>().join("\n");
+    let node = Sysroot::kubeadm();
+    node.append(CONTAINERD, &handler("crun", "# above\nsystemdcgroup = false # beside"));
+    mend_and_undo(node.append(CONTAINERD, &bare), "", || {
+        let mended = node.read(CONTAINERD);
+        assert!(mended.contains("# above\nsystemdcgroup = true # beside\n"), "{mended}");
+    });
+}
+
+#[test]
 fn a_linked_file_is_edited_where_it_is() {
     let node = Sysroot::kubeadm();
     node.write("/srv/containerd.toml", node.read(CONTAINERD).replace("true", "false"));

@@ -5,4 +5,5 @@ mod files;
 mod fix;
 mod layouts;
 mod our_handler;
+mod scale;
 mod sysroot;
