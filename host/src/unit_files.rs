@@ -1,6 +1,7 @@
 //! Finds and reads the files that systemd will load a unit from at its next reload.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use cgward_policy::text::without_bom;
 use cgward_policy::unit::Unit;
 use cgward_policy::unit_file::drop_in_directories;
 
-use crate::files::{Entry, Files, LiveFiles};
+use crate::files::{Files, LiveFiles};
 
 const MAX_UNIT_FILE_BYTES: usize = 1 << 20;
 pub(crate) const TRANSIENT: &str = "run/systemd/transient";
@@ -27,16 +28,16 @@ const SEARCH_PATH: [&str; 13] = [
     "run/systemd/system.attached",
     "run/systemd/generator",
     "usr/local/lib/systemd/system",
-    "lib/systemd/system",
     "usr/lib/systemd/system",
+    "lib/systemd/system",
     "run/systemd/generator.late",
 ];
 
-/// For one create, update or scan: it remembers which directories are not there.
+/// Use one for a single create, update or scan, because it remembers which directories are absent.
 pub struct UnitFiles<'a> {
     files: &'a dyn Files,
     directories: Vec<PathBuf>,
-    /// Of the drop-in directories that many units share, such as `slice.d`.
+    /// The drop-in directories that many units share, such as `slice.d`, and that do not exist.
     absent: Mutex<BTreeSet<OsString>>,
 }
 
@@ -49,81 +50,44 @@ impl<'a> UnitFiles<'a> {
         // Most systems link /lib to /usr/lib.
         let mut seen = BTreeSet::new();
         let is_another = |path: &PathBuf| files.inode(path).is_ok_and(|inode| seen.insert(inode));
-        Self {
-            files,
-            directories: SEARCH_PATH
-                .iter()
-                .map(|path| root.join(path))
-                .filter(is_another)
-                .collect(),
-            absent: Mutex::default(),
-        }
+        let directories = search_path(root).into_iter().filter(is_another).collect();
+        Self { files, directories, absent: Mutex::default() }
     }
 
-    /// A slice needs no file of its own; a scope without one is not this manager's.
+    /// Reads a unit's settings. A slice needs no file of its own; a scope without one belongs to
+    /// another manager.
     pub fn load(&self, name: &str) -> io::Result<Unit> {
-        let fragment = self
-            .directories
-            .iter()
-            .map(|directory| directory.join(name))
-            .find(|path| self.files.inode(path).is_ok());
+        let fragment =
+            find_fragment(&self.directories, name, |path| self.files.inode(path).is_ok());
         if fragment.is_none() && !name.ends_with(".slice") {
-            return Err(io::Error::new(
-                ErrorKind::NotFound,
-                format!("systemd has no file for {name}"),
-            ));
+            let message = format!("systemd has no file for {name}");
+            return Err(io::Error::new(ErrorKind::NotFound, message));
         }
+        let own_directory = format!("{name}.d");
+        let directories = drop_in_search_path(&self.directories, name);
+        let Ok(drop_ins) = find_drop_ins(directories, |directory| {
+            Ok::<_, Infallible>(self.list(directory, !directory.ends_with(&own_directory)))
+        });
+        let drop_ins = drop_ins.iter().map(|path| (path, !is_systemds_own(path, &own_directory)));
         let mut unit = Unit::default();
-        let files =
-            fragment.map(|path| (path, false)).into_iter().chain(self.drop_ins(name).into_values());
-        for (path, foreign) in files {
-            match self.files.read(&path, MAX_UNIT_FILE_BYTES) {
-                Ok(bytes) => unit.read(
-                    &path.to_string_lossy(),
-                    &String::from_utf8_lossy(without_bom(&bytes)),
-                    foreign,
-                ),
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::IsADirectory) => {}
-                Err(error) => {
-                    return Err(io::Error::new(
-                        error.kind(),
-                        format!("{}: {error}", path.display()),
-                    ));
+        for (path, foreign) in fragment.iter().map(|path| (path, false)).chain(drop_ins) {
+            let bytes = match self.files.read(path, MAX_UNIT_FILE_BYTES) {
+                Ok(bytes) => bytes,
+                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::IsADirectory) => {
+                    continue;
                 }
-            }
+                Err(e) => return Err(io::Error::new(e.kind(), format!("{}: {e}", path.display()))),
+            };
+            unit.read(
+                &path.to_string_lossy(),
+                &String::from_utf8_lossy(without_bom(&bytes)),
+                foreign,
+            );
         }
         Ok(unit)
     }
 
-    /// By file name, which is the order they apply in; with whether an administrator wrote each.
-    fn drop_ins(&self, unit: &str) -> BTreeMap<String, (PathBuf, bool)> {
-        let named = drop_in_directories(unit);
-        let of_type = format!("{}.d", unit.rsplit('.').next().unwrap_or_default());
-        let specific = self
-            .directories
-            .iter()
-            .flat_map(|directory| named.iter().map(move |name| (directory, name)));
-        let mut found = BTreeMap::new();
-        for (directory, name) in
-            specific.chain(self.directories.iter().map(|directory| (directory, &of_type)))
-        {
-            let is_shared = named.first() != Some(name);
-            let drop_ins = directory.join(name);
-            for Entry { name: file, .. } in self.list(&drop_ins, is_shared) {
-                let own =
-                    !is_shared && SEARCH_PATH.iter().take(3).any(|path| directory.ends_with(path));
-                if file.ends_with(".conf") && !file.starts_with('.') {
-                    let foreign = !(own && file.starts_with("50-"));
-                    let path = drop_ins.join(&file);
-                    found.entry(file).or_insert((path, foreign));
-                }
-            }
-        }
-        found
-    }
-
-    fn list(&self, directory: &Path, is_shared: bool) -> Vec<Entry> {
+    fn list(&self, directory: &Path, is_shared: bool) -> Vec<PathBuf> {
         let absent = || self.absent.lock().unwrap_or_else(PoisonError::into_inner);
         if absent().contains(directory.as_os_str()) {
             return Vec::new();
@@ -132,8 +96,57 @@ impl<'a> UnitFiles<'a> {
         if entries.is_err() && is_shared {
             absent().insert(directory.into());
         }
-        entries.unwrap_or_default()
+        let files = entries.into_iter().flatten().filter(|entry| !entry.is_directory);
+        files.map(|entry| directory.join(entry.name)).collect()
     }
+}
+
+/// The directories in which the system manager of the node at `root` looks, strongest first.
+pub fn search_path(root: &Path) -> Vec<PathBuf> {
+    SEARCH_PATH.iter().map(|directory| root.join(directory)).collect()
+}
+
+/// A unit's main file, which systemd calls its fragment.
+pub fn find_fragment(
+    search_path: &[PathBuf],
+    unit: &str,
+    exists: impl Fn(&Path) -> bool,
+) -> Option<PathBuf> {
+    search_path.iter().map(|directory| directory.join(unit)).find(|path| exists(path))
+}
+
+/// The directories that may hold drop-ins for a unit, strongest first.
+pub fn drop_in_search_path(search_path: &[PathBuf], unit: &str) -> Vec<PathBuf> {
+    let names = drop_in_directories(unit);
+    let of_type = format!("{}.d", unit.rsplit('.').next().unwrap_or_default());
+    let by_name = search_path.iter().flat_map(|path| names.iter().map(|name| path.join(name)));
+    by_name.chain(search_path.iter().map(|path| path.join(&of_type))).collect()
+}
+
+/// The `*.conf` files of these directories in the order in which they apply, which is by name. A
+/// file hides any of the same name in a later directory.
+pub fn find_drop_ins<E>(
+    directories: impl IntoIterator<Item = PathBuf>,
+    list_files: impl Fn(&Path) -> Result<Vec<PathBuf>, E>,
+) -> Result<Vec<PathBuf>, E> {
+    let mut by_name = BTreeMap::new();
+    for directory in directories {
+        for path in list_files(&directory)? {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if name.ends_with(".conf") && !name.starts_with('.') {
+                by_name.entry(name).or_insert(path);
+            }
+        }
+    }
+    Ok(by_name.into_values().collect())
+}
+
+/// Whether systemd wrote this drop-in itself, for a property that was set over the bus.
+fn is_systemds_own(drop_in: &Path, own_directory: &str) -> bool {
+    let is_in =
+        |top: &&str| drop_in.with_file_name("").ends_with(Path::new(top).join(own_directory));
+    drop_in.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"50-"))
+        && SEARCH_PATH.iter().take(3).any(is_in)
 }
 
 #[cfg(test)]

@@ -1,24 +1,12 @@
 //! Which of systemd's files apply, and in what order.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use cgward_host::unit_files::{drop_in_search_path, find_drop_ins, find_fragment, search_path};
 use cgward_policy::systemd_syntax::{assignments, lines};
 
-use crate::root::{Root, file_name};
+use crate::root::Root;
 use crate::source::{Origin, Problem};
-
-/// Strongest first.
-const UNIT_DIRECTORIES: [&str; 8] = [
-    "/etc/systemd/system.control",
-    "/run/systemd/system.control",
-    "/run/systemd/transient",
-    "/etc/systemd/system",
-    "/run/systemd/system",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/lib/systemd/system",
-];
 
 #[derive(Clone, Debug)]
 pub struct Setting {
@@ -62,15 +50,9 @@ impl Section {
 
     /// A section of a unit, from its file and its drop-ins.
     pub fn of_unit(root: &Root, unit: &str, name: &str) -> Result<Self, Problem> {
-        let mut files = UNIT_DIRECTORIES.iter().map(|directory| Path::new(directory).join(unit));
-        let fragment = files.find(|path| root.exists(path));
-        let names = drop_in_names(unit);
-        let directories = UNIT_DIRECTORIES
-            .iter()
-            .flat_map(|directory| names.iter().map(move |name| format!("{directory}/{name}.d")));
-        let kind = unit.rsplit('.').next().unwrap_or_default();
-        let of_kind = UNIT_DIRECTORIES.iter().map(|directory| format!("{directory}/{kind}.d"));
-        let drop_ins = in_order(root, directories.chain(of_kind))?;
+        let search_path = search_path(Path::new("/"));
+        let fragment = find_fragment(&search_path, unit, |path| root.exists(path));
+        let drop_ins = in_order(root, drop_in_search_path(&search_path, unit))?;
         Self::read(root, fragment.into_iter().chain(drop_ins).collect(), name)
     }
 
@@ -84,29 +66,11 @@ impl Section {
     }
 }
 
-/// The `*.conf` files of several directories, sorted together by name. Of two with one name, the
-/// one in the earlier directory hides the other.
-pub fn in_order(
-    root: &Root,
-    directories: impl IntoIterator<Item = String>,
-) -> Result<Vec<PathBuf>, Problem> {
-    let mut by_name = BTreeMap::new();
-    for directory in directories {
-        for path in root.list(directory)? {
-            let name = file_name(&path).into_owned();
-            if name.ends_with(".conf") && !name.starts_with('.') && !root.is_dir(&path) {
-                by_name.entry(name).or_insert(path);
-            }
-        }
-    }
-    Ok(by_name.into_values().collect())
-}
-
-/// `a-b@c.service` also takes the drop-ins of `a-b@.service` and `a-.service`.
-fn drop_in_names(unit: &str) -> Vec<String> {
-    let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
-    let cuts = stem.rmatch_indices(['-', '@']).filter_map(|(index, _)| stem.get(..=index));
-    std::iter::once(stem).chain(cuts).map(|stem| format!("{stem}.{kind}")).collect()
+/// The drop-ins of these directories, in the order in which systemd applies them.
+pub fn in_order(root: &Root, directories: Vec<PathBuf>) -> Result<Vec<PathBuf>, Problem> {
+    find_drop_ins(directories, |directory| {
+        Ok(root.list(directory)?.into_iter().filter(|path| !root.is_dir(path)).collect())
+    })
 }
 
 fn broken_header(text: &str) -> Option<usize> {

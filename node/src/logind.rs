@@ -36,8 +36,8 @@ impl Logind {
         let main_file = main_files
             .map(|prefix| PathBuf::from(format!("{prefix}/systemd/logind.conf")))
             .find(|path| root.read(path) != Ok(None));
-        let directories = PREFIXES.map(|prefix| format!("{prefix}/systemd/logind.conf.d"));
-        let files = main_file.into_iter().chain(drop_ins::in_order(root, directories)?);
+        let directories = PREFIXES.map(|prefix| format!("{prefix}/systemd/logind.conf.d").into());
+        let files = main_file.into_iter().chain(drop_ins::in_order(root, directories.into())?);
         let section = Section::read(root, files.collect(), "Login")?;
 
         let mut logind =

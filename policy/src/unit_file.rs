@@ -27,8 +27,10 @@ pub fn properties() -> impl Iterator<Item = &'static str> {
 /// The names of the drop-in directories of a unit, the most specific first, but for its type's.
 pub fn drop_in_directories(unit: &str) -> Vec<String> {
     let Some((stem, kind)) = unit.rsplit_once('.') else { return Vec::new() };
-    let prefixes =
-        stem.rmatch_indices('-').filter(|&(at, _)| at > 0).filter_map(|(at, _)| stem.get(..=at));
+    let prefixes = stem
+        .rmatch_indices(['-', '@'])
+        .filter(|&(at, _)| at > 0)
+        .filter_map(|(at, _)| stem.get(..=at));
     [stem].into_iter().chain(prefixes).map(|name| format!("{name}.{kind}.d")).collect()
 }
 

@@ -128,6 +128,17 @@ fn text_is_plain_off_a_terminal_and_misuse_has_its_own_code() {
 }
 
 #[test]
+fn a_unit_is_read_from_every_directory_that_systemd_searches() {
+    for directory in
+        ["/run/systemd/generator", "/etc/systemd/system.attached", "/lib/systemd/system"]
+    {
+        let (node, path) = (Sysroot::kubeadm(), format!("{directory}/kubepods.slice.d/a.conf"));
+        node.write(&path, "[Slice]\nDisableControllers=cpu\n");
+        node.doctor().expect("controllers-available", "fail", &[&path]);
+    }
+}
+
+#[test]
 fn a_closed_pipe_is_no_crash() {
     let node = Sysroot::kubeadm();
     let (reader, writer) = std::io::pipe().unwrap();
