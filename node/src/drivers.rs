@@ -67,9 +67,14 @@ impl Node {
     /// What the files say: the node after its daemons' next start.
     pub fn configured(&self) -> Option<Setup<'_>> {
         let handlers = &self.containerd.config.as_ref().ok()?.handlers;
-        let by_init = Driver::from_systemd_cgroup(self.init != Init::Other);
-        let told = handlers.deciding().map_or(by_init, |handler| handler.driver);
+        let told = self.driver_reported_for(handlers);
         Some(self.setup(handlers, self.containerd.names_a_driver().then_some(told)))
+    }
+
+    /// The driver that containerd 2 would report to the kubelet if it had these handlers.
+    pub fn driver_reported_for(&self, handlers: &Handlers) -> Driver {
+        let by_init = Driver::from_systemd_cgroup(self.init != Init::Other);
+        handlers.deciding().map_or(by_init, |handler| handler.driver)
     }
 
     /// What containerd has loaded, where it could be asked; else what the files say.

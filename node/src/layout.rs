@@ -10,8 +10,8 @@ pub struct Layout {
     pub name: &'static str,
     /// Paths of which any one shows that the distribution is installed.
     markers: &'static [&'static str],
-    /// A word in the command line or cgroup of the daemons that it bundles; empty if it has none.
-    pub bundle_word: &'static str,
+    /// If it ships its own containerd and kubelet: a word in their command lines or unit names.
+    daemon_keyword: Option<&'static str>,
     /// Candidates for the service that runs the kubelet, and for containerd's.
     pub kubelet_units: &'static [&'static str],
     pub containerd_units: &'static [&'static str],
@@ -20,10 +20,26 @@ pub struct Layout {
     pub kubelet_config_dir: Option<&'static str>,
     pub kubelet_flags: FlagFiles,
     pub containerd_config: &'static str,
+    pub containerd_config_source: ConfigSource,
     pub socket: &'static str,
     pub state: &'static str,
     /// Files that are written anew at each start, by path prefix, and what to change in their place.
     generated: &'static [(&'static str, &'static str)],
+}
+
+/// What containerd's configuration is generated from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConfigSource {
+    /// Nothing: the operator writes it.
+    Operator,
+    /// A Go template beside the file, on k3s and RKE2.
+    RancherTemplate,
+    /// The drop-ins in `/etc/k0s/containerd.d`. k0s restarts containerd when they change.
+    K0sDropIns,
+    /// `containerd-template.toml` beside the file.
+    MicroK8sTemplate,
+    /// The NodeConfig files that nodeadm reads when an EKS node boots.
+    Nodeadm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +56,7 @@ pub enum FlagFiles {
 const KUBEADM: Layout = Layout {
     name: "kubeadm",
     markers: &["/var/lib/kubelet/config.yaml", "/var/lib/kubelet/kubeadm-flags.env"],
-    bundle_word: "",
+    daemon_keyword: None,
     kubelet_units: &["kubelet.service"],
     containerd_units: &["containerd.service"],
     kubelet_configs: &["/var/lib/kubelet/config.yaml"],
@@ -51,6 +67,7 @@ const KUBEADM: Layout = Layout {
         "/etc/sysconfig/kubelet",
     ]),
     containerd_config: "/etc/containerd/config.toml",
+    containerd_config_source: ConfigSource::Operator,
     socket: "/run/containerd/containerd.sock",
     state: "/run/containerd",
     generated: &[],
@@ -68,6 +85,7 @@ const EKS: Layout = Layout {
     ],
     kubelet_config_dir: Some("/etc/kubernetes/kubelet/config.json.d"),
     kubelet_flags: FlagFiles::Environment(&["/etc/eks/kubelet/environment"]),
+    containerd_config_source: ConfigSource::Nodeadm,
     generated: &[
         ("/etc/containerd/config.toml", "spec.containerd.config in the node's NodeConfig"),
         ("/etc/kubernetes/kubelet/", "spec.kubelet.config in the node's NodeConfig"),
@@ -78,13 +96,14 @@ const EKS: Layout = Layout {
 const K3S: Layout = Layout {
     name: "k3s",
     markers: &["/var/lib/rancher/k3s/agent", "/etc/rancher/k3s/config.yaml"],
-    bundle_word: "k3s",
+    daemon_keyword: Some("k3s"),
     kubelet_units: &["k3s.service", "k3s-agent.service"],
     containerd_units: &["k3s.service", "k3s-agent.service"],
     kubelet_configs: &[],
     kubelet_config_dir: Some("/var/lib/rancher/k3s/agent/etc/kubelet.conf.d"),
     kubelet_flags: FlagFiles::Rancher("/etc/rancher/k3s/config.yaml"),
     containerd_config: "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
+    containerd_config_source: ConfigSource::RancherTemplate,
     socket: "/run/k3s/containerd/containerd.sock",
     state: "/run/k3s/containerd",
     generated: &[
@@ -100,7 +119,7 @@ const RANCHER_DROP_IN: &str = "a drop-in of your own beside it";
 const RKE2: Layout = Layout {
     name: "RKE2",
     markers: &["/var/lib/rancher/rke2/agent", "/etc/rancher/rke2/config.yaml"],
-    bundle_word: "rke2",
+    daemon_keyword: Some("rke2"),
     kubelet_units: &["rke2-server.service", "rke2-agent.service"],
     containerd_units: &["rke2-server.service", "rke2-agent.service"],
     kubelet_config_dir: Some("/var/lib/rancher/rke2/agent/etc/kubelet.conf.d"),
@@ -116,13 +135,14 @@ const RKE2: Layout = Layout {
 const K0S: Layout = Layout {
     name: "k0s",
     markers: &["/etc/k0s/containerd.toml", "/var/lib/k0s/kubelet-config.yaml", "/run/k0s/kubelet"],
-    bundle_word: "k0s",
+    daemon_keyword: Some("k0s"),
     kubelet_units: &["k0sworker.service", "k0scontroller.service"],
     containerd_units: &["k0sworker.service", "k0scontroller.service"],
     kubelet_configs: &["/run/k0s/kubelet/config.yaml", "/var/lib/k0s/kubelet-config.yaml"],
     kubelet_config_dir: None,
     kubelet_flags: FlagFiles::None,
     containerd_config: "/etc/k0s/containerd.toml",
+    containerd_config_source: ConfigSource::K0sDropIns,
     socket: "/run/k0s/containerd.sock",
     state: "/run/k0s/containerd",
     generated: &[
@@ -139,13 +159,14 @@ const K0S_DROP_IN: &str = "a drop-in under /etc/k0s/containerd.d";
 const MICROK8S: Layout = Layout {
     name: "MicroK8s",
     markers: &["/var/snap/microk8s/current/args"],
-    bundle_word: "microk8s",
+    daemon_keyword: Some("microk8s"),
     kubelet_units: &["snap.microk8s.daemon-kubelite.service"],
     containerd_units: &["snap.microk8s.daemon-containerd.service"],
     kubelet_configs: &[],
     kubelet_config_dir: None,
     kubelet_flags: FlagFiles::Plain("/var/snap/microk8s/current/args/kubelet"),
     containerd_config: "/var/snap/microk8s/current/args/containerd.toml",
+    containerd_config_source: ConfigSource::MicroK8sTemplate,
     socket: "/var/snap/microk8s/common/run/containerd.sock",
     state: "/var/snap/microk8s/common/run/containerd",
     generated: &[("args/containerd.toml", "containerd-template.toml beside it")],
@@ -160,9 +181,9 @@ impl Layout {
         let is_installed = |layout: &&Self| layout.markers.iter().any(|path| root.exists(path));
         let mut known = KNOWN.iter();
         match kubelet {
-            Some(kubelet) => known.find(|layout| match layout.bundle_word {
-                "" => is_installed(layout),
-                word => kubelet.mentions(word),
+            Some(kubelet) => known.find(|layout| match layout.daemon_keyword {
+                None => is_installed(layout),
+                Some(word) => kubelet.mentions(word),
             }),
             None => known.find(is_installed),
         }
@@ -171,9 +192,13 @@ impl Layout {
 
     /// Whether a daemon is this distribution's own, not one that runs beside it.
     pub fn owns(&self, daemon: &Process) -> bool {
-        let mut bundles = KNOWN.iter().map(|layout| layout.bundle_word);
-        let word = bundles.find(|word| !word.is_empty() && daemon.mentions(word));
-        word.unwrap_or_default() == self.bundle_word
+        let mut keywords = KNOWN.iter().filter_map(|layout| layout.daemon_keyword);
+        keywords.find(|word| daemon.mentions(word)) == self.daemon_keyword
+    }
+
+    /// Whether the distribution ships its own containerd and kubelet, as k3s does.
+    pub fn bundles_daemons(&self) -> bool {
+        self.daemon_keyword.is_some()
     }
 
     /// For a file that the distribution overwrites, what to change in its place.
@@ -193,6 +218,6 @@ impl Layout {
     pub fn rewrites_at_start(&self, path: &Path) -> bool {
         // k3s and RKE2 copy the files that `kubelet-arg` names into their drop-in directory.
         let is_copy = path.to_string_lossy().contains("-cli-config");
-        !self.bundle_word.is_empty() && (is_copy || self.generator_of(path).is_some())
+        self.bundles_daemons() && (is_copy || self.generator_of(path).is_some())
     }
 }

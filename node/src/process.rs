@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use nix::unistd::geteuid;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
@@ -18,7 +19,6 @@ const DAEMONS: [&str; 4] = ["containerd", "kubelet", "kubelite", "k3s"];
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: i32,
-    pub uid: u32,
     pub arguments: Vec<String>,
     /// Its cgroup in the hierarchy that systemd keeps.
     pub cgroup: String,
@@ -27,45 +27,52 @@ pub struct Process {
 }
 
 impl Process {
-    /// The daemons and shims of this node, oldest first. Those inside a container belong to another
-    /// node, and those of other users could be anything, so neither is listed.
+    /// The daemons and shims of this node, oldest first.
+    ///
+    /// A daemon decides which programs we run and which files we read and edit. So only root's and
+    /// our own are listed, and never those of another user, even the one who ran us through sudo.
     pub fn daemons() -> Vec<Self> {
-        let stats: Vec<Stat> = pids("/proc")
-            .filter_map(|pid| Stat::from_file(format!("/proc/{pid}/stat")).ok())
+        Self::owned_by(Path::new("/proc"), &[0, geteuid().as_raw()])
+    }
+
+    /// The daemons of the user who ran us through sudo. Use nothing of them but their cgroups.
+    pub(crate) fn of_sudo_caller() -> Vec<Self> {
+        let caller = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
+        caller.map_or(Vec::new(), |uid| Self::owned_by(Path::new("/proc"), &[uid]))
+    }
+
+    fn owned_by(proc: &Path, uids: &[u32]) -> Vec<Self> {
+        let stats: Vec<Stat> = pids(proc)
+            .filter_map(|pid| Stat::from_file(proc.join(format!("{pid}/stat"))).ok())
             .collect();
         let parents: BTreeSet<i32> = stats.iter().map(|stat| stat.ppid).collect();
         let booted = boot_time().unwrap_or(SystemTime::UNIX_EPOCH);
-        let mut daemons: Vec<Self> = stats
-            .iter()
-            .filter(|stat| DAEMONS.iter().any(|name| stat.comm.starts_with(name)))
-            .filter_map(|stat| Self::read(stat, booted, parents.contains(&stat.pid)))
-            .collect();
+        let read_daemon = |stat: &Stat| {
+            let read = |name: &str| {
+                let bytes = fs::read(proc.join(format!("{}/{name}", stat.pid))).ok()?;
+                Some(String::from_utf8_lossy(&bytes).into_owned())
+            };
+            let status = read("status")?;
+            let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+            let uid = field("Uid:")?.split_whitespace().next()?.parse().ok()?;
+            let process = Self {
+                pid: stat.pid,
+                arguments: read("cmdline")?.split_terminator('\0').map(str::to_owned).collect(),
+                cgroup: systemd_cgroup(&read("cgroup")?).to_owned(),
+                started: booted + TICK.mul_f64(stat.starttime as f64),
+                has_children: parents.contains(&stat.pid),
+            };
+            // A daemon inside a container belongs to another node, such as one of kind's.
+            let is_in_container = process.cgroup.contains("kubepods")
+                || field("NSpid:").is_some_and(|pids| pids.split_whitespace().count() > 1);
+            (uids.contains(&uid) && !is_in_container && !process.arguments.is_empty())
+                .then_some(process)
+        };
+        let is_daemon = |stat: &&Stat| DAEMONS.iter().any(|name| stat.comm.starts_with(name));
+        let mut daemons: Vec<Self> =
+            stats.iter().filter(is_daemon).filter_map(read_daemon).collect();
         daemons.sort_by_key(|daemon| daemon.started);
         daemons
-    }
-
-    fn read(stat: &Stat, booted: SystemTime, has_children: bool) -> Option<Self> {
-        let read = |name: &str| {
-            let bytes = fs::read(format!("/proc/{}/{name}", stat.pid)).ok()?;
-            Some(String::from_utf8_lossy(&bytes).into_owned())
-        };
-        let status = read("status")?;
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-        let uid = field("Uid:")?.split_whitespace().next()?.parse().ok()?;
-        let is_nested = field("NSpid:").is_some_and(|pids| pids.split_whitespace().count() > 1);
-        let cgroup = systemd_cgroup(&read("cgroup")?).to_owned();
-        let arguments: Vec<String> =
-            read("cmdline")?.split_terminator('\0').map(str::to_owned).collect();
-        let is_ours = is_trusted(uid) && !is_nested && !cgroup.contains("kubepods");
-        let started = booted + TICK.mul_f64(stat.starttime as f64);
-        (is_ours && !arguments.is_empty()).then_some(Self {
-            pid: stat.pid,
-            uid,
-            arguments,
-            cgroup,
-            started,
-            has_children,
-        })
     }
 
     /// The program's name. k3s rewrites its command line into one argument, such as `k3s server`.
@@ -88,13 +95,11 @@ impl Process {
         (!unit.starts_with("user@")).then_some(unit)
     }
 
-    /// The program that it runs, even if an upgrade has since replaced the file. Root is never
-    /// handed another user's program.
+    /// The program that it runs, even if an upgrade has since replaced the file.
     pub fn program(&self) -> Option<PathBuf> {
         let running = PathBuf::from(format!("/proc/{}/exe", self.pid));
         let named = self.arguments.first().map(PathBuf::from).filter(|path| path.is_absolute());
-        let is_safe = self.uid == 0 || self.uid == nix::unistd::geteuid().as_raw();
-        if running.exists() { Some(running) } else { named }.filter(|_| is_safe)
+        if running.exists() { Some(running) } else { named }
     }
 
     /// The directories in which it looks for programs.
@@ -106,15 +111,8 @@ impl Process {
     }
 }
 
-/// Root's, ours, or those of the user who ran us through sudo to look at a rootless node.
-fn is_trusted(uid: u32) -> bool {
-    uid == 0
-        || uid == nix::unistd::geteuid().as_raw()
-        || std::env::var("SUDO_UID").is_ok_and(|caller| caller.parse() == Ok(uid))
-}
-
 /// The numbered entries of a directory under `/proc`.
-pub fn pids(directory: &str) -> impl Iterator<Item = i32> + use<> {
+pub fn pids(directory: &Path) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
@@ -130,4 +128,34 @@ fn boot_time() -> Option<SystemTime> {
     let uptime = fs::read_to_string("/proc/uptime").ok()?;
     let seconds = uptime.split_whitespace().next()?.parse().ok()?;
     SystemTime::now().checked_sub(Duration::try_from_secs_f64(seconds).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_daemons_of_the_given_users_are_listed() {
+        let proc = tempfile::tempdir().unwrap();
+        let own_stat = fs::read_to_string("/proc/self/stat").unwrap();
+        let (_, counters) = own_stat.rsplit_once(')').unwrap();
+        // The third is a set-user-ID program, whose real user chose its arguments and its PATH.
+        for (pid, uids) in [(1, "0 0"), (2, "1000 1000"), (3, "1000 0")] {
+            let directory = proc.path().join(pid.to_string());
+            fs::create_dir(&directory).unwrap();
+            for (name, text) in [
+                ("stat", format!("{pid} (containerd){counters}")),
+                ("status", format!("Uid:\t{uids}\n")),
+                ("cmdline", "containerd\0".to_owned()),
+                ("cgroup", "0::/\n".to_owned()),
+            ] {
+                fs::write(directory.join(name), text).unwrap();
+            }
+        }
+        let listed = |uids| -> BTreeSet<i32> {
+            Process::owned_by(proc.path(), uids).iter().map(|process| process.pid).collect()
+        };
+        assert_eq!(listed(&[0]), [1].into());
+        assert_eq!(listed(&[0, 1000]), [1, 2, 3].into());
+    }
 }

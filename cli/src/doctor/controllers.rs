@@ -36,6 +36,14 @@ pub fn harmful_vetoes(node: &Node) -> Vec<&Veto> {
     vetoes.filter(|veto| NEEDED_V2.contains(&veto.controller.as_str())).collect()
 }
 
+/// The faults that come from a unit's settings, and that a drop-in can therefore correct.
+pub fn caused_by_units(node: &Node) -> Vec<Finding> {
+    let missing = node.live.iter().flat_map(|live| &live.withheld);
+    let undelegated = missing.filter(|(_, cause)| matches!(cause, Withheld::UserService(_)));
+    let undelegated = undelegated.map(|(controller, cause)| withheld(controller, cause));
+    harmful_vetoes(node).into_iter().map(vetoed).chain(undelegated).collect()
+}
+
 fn vetoed(Veto { slice, controller, origin }: &Veto) -> Finding {
     let message = format!("{controller} is withheld by DisableControllers on {slice} ({origin})");
     finding(Status::Fail, message)

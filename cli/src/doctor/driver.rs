@@ -23,7 +23,7 @@ pub fn agreement(node: &Node) -> Verdict {
             let reason =
                 format!("handler {:?} has no known driver; see handler-served", handler.name);
             findings.push(unknown(reason).about_handler(&handler.name));
-        } else if disagrees(handler, kubelet.driver) {
+        } else if handler.disagrees_with(kubelet.driver) {
             findings.push(mismatch(node, handler, &kubelet));
         } else if handler.has_driver() {
             agreeing += 1;
@@ -55,10 +55,6 @@ pub fn in_use(node: &Node) -> Result<(Setup<'_>, KubeletDriver), Box<Finding>> {
     let kubelet =
         running.kubelet.clone().ok_or_else(|| unknown("the kubelet's driver is not known"))?;
     Ok((running, kubelet))
-}
-
-pub fn disagrees(handler: &Handler, driver: Driver) -> bool {
-    handler.has_driver() && handler.options_problem.is_none() && handler.driver != driver
 }
 
 fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding {
@@ -111,9 +107,10 @@ fn pending(
     in_use: Driver,
 ) -> Vec<Finding> {
     let Some(next) = &configured.kubelet else { return Vec::new() };
-    let is_reported = |name| running.handlers.get(name).is_some_and(|now| disagrees(now, in_use));
+    let is_reported =
+        |name| running.handlers.get(name).is_some_and(|now| now.disagrees_with(in_use));
     let handlers = configured.handlers.all.iter();
-    let handlers = handlers.filter(|h| disagrees(h, next.driver) && !is_reported(&h.name));
+    let handlers = handlers.filter(|h| h.disagrees_with(next.driver) && !is_reported(&h.name));
     handlers
         .map(|handler| {
             let place = place_of(node, handler);

@@ -1,6 +1,5 @@
 //! Whether each configuration can be read, and is the one that its daemon runs on.
 
-use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
 use cgward_node::init::Init;
 use cgward_node::live::ApiError;
@@ -10,20 +9,6 @@ use cgward_policy::finding::{Finding, Status};
 use super::verdict::{
     self, Detail, Verdict, count, finding, of_problem, or_pass, pass, skip, unknown,
 };
-use crate::drift::findings::FINDING_IDS;
-
-pub fn own(node: &Node) -> Verdict {
-    let config = node.own_config.as_ref().map_err(of_problem)?;
-    let is_known =
-        |id: &str| super::CHECKS.iter().any(|check| check.id == id) || FINDING_IDS.contains(&id);
-    let strays = config.ignore.iter().filter(|id| !is_known(id)).map(|id| {
-        finding(Status::Warn, format!("ignore names {id:?}, which is no finding's id"))
-            .with_file(CONFIG_PATH)
-            .with_remedy("spell it as doctor or drift prints it, or remove it")
-    });
-    let mode = format!("{:?}", config.mode).to_lowercase();
-    or_pass(strays.collect(), format!("valid; the mode is {mode}"))
-}
 
 pub fn containerd(node: &Node) -> Verdict {
     let containerd = &node.containerd;

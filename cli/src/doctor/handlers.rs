@@ -71,8 +71,7 @@ pub fn served(node: &Node) -> Verdict {
 
 /// Without root we cannot see a bundled containerd's search path, nor into its directories.
 fn is_missing(node: &Node, program: &Path) -> bool {
-    let is_hidden =
-        node.live.is_some() && node.api().is_none() && !node.layout.bundle_word.is_empty();
+    let is_hidden = node.live.is_some() && node.api().is_none() && node.layout.bundles_daemons();
     !is_hidden && node.programs.get(program).is_some_and(Option::is_none)
 }
 

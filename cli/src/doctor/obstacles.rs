@@ -6,7 +6,6 @@ use cgward_node::init::Init;
 use cgward_node::source::Origin;
 use cgward_policy::Driver;
 
-use super::driver::disagrees;
 use super::files::where_it_counts;
 
 /// The file in which a handler's driver is, or would be, set.
@@ -85,7 +84,7 @@ pub fn switch_steps(node: &Node, driver: Driver) -> String {
 
 fn differing(node: &Node, driver: Driver) -> impl Iterator<Item = &Handler> {
     let handlers = node.containerd.config.iter().flat_map(|config| &config.handlers.all);
-    handlers.filter(move |handler| disagrees(handler, driver))
+    handlers.filter(move |handler| handler.disagrees_with(driver))
 }
 
 /// What stands for each generated file that a switch would have to change.

@@ -1,30 +1,24 @@
-//! The record of what was changed, with the bytes that were there before.
+//! The undo journal: what `fix` and `install` changed, with the bytes that were there before.
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use cgward_host::files::read_limited;
 use cgward_node::root::{Entry, Root};
 use serde::{Deserialize, Serialize};
 
-use super::{Change, missing_above, put, remove_if_empty, sweep_beside};
+use super::change::{Change, write_all};
+use super::disk::{missing_above, put, remove_if_empty, remove_temporaries_beside};
+use super::record::{Purpose, Record};
 
-pub const JOURNAL_PATH: &str = "/var/lib/cgward/undo.json";
+const DIRECTORY: &str = "/var/lib/cgward";
+const JOURNAL_PATH: &str = "/var/lib/cgward/undo.json";
 const LOCK_PATH: &str = "/run/cgward-edit.lock";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 64 << 20;
-
-/// Changes that were made together, and are taken back together.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
-    /// What they were made for, such as a check's id.
-    pub purpose: String,
-    pub changes: Vec<Change>,
-    made_directories: Vec<PathBuf>,
-}
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Stored {
@@ -42,10 +36,15 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// To write, it must be opened before the node is observed: it keeps other writers out.
+    /// With `will_write`, this locks out other writers, so call it before observing the node.
     pub fn open(root: &Root, will_write: bool) -> Result<Self> {
         let _lock = will_write.then(|| lock(root)).transpose()?;
         let path = root.resolve(Path::new(JOURNAL_PATH))?;
+        if will_write {
+            // A run that was killed may have left these behind.
+            remove_temporaries_beside(root, &path);
+            remove_if_empty(root, &[DIRECTORY.into()]);
+        }
         let stored = match read_limited(&root.on_host(&path), MAX_BYTES) {
             Err(error) if error.kind() == ErrorKind::NotFound => Stored {
                 version: VERSION,
@@ -53,11 +52,11 @@ impl Journal {
                 records: vec![],
             },
             bytes => parse(&bytes.with_context(|| format!("cannot read {JOURNAL_PATH}"))?)
-                .with_context(|| format!("{JOURNAL_PATH} is of no use; move it aside to go on"))?,
+                .with_context(|| format!("cannot use {JOURNAL_PATH}; move it aside to go on"))?,
         };
         if will_write {
             let changes = stored.records.iter().flat_map(|record| &record.changes);
-            changes.map(|change| &change.path).chain([&path]).for_each(|p| sweep_beside(root, p));
+            changes.for_each(|change| remove_temporaries_beside(root, &change.path));
         }
         Ok(Self { root: root.clone(), path, stored, _lock })
     }
@@ -69,35 +68,51 @@ impl Journal {
 
     /// Makes all of the changes or none. They are recorded first, so that even a run that is killed
     /// halfway can be undone.
-    pub fn apply(&mut self, purpose: &str, changes: &[Change]) -> Result<()> {
+    pub fn apply(&mut self, purpose: &Purpose, changes: &[Change]) -> Result<()> {
         if changes.is_empty() {
             return Ok(());
         }
-        let mut made: Vec<_> =
-            changes.iter().flat_map(|c| missing_above(&self.root, &c.path)).collect();
-        made.sort_by(|a, b| b.cmp(a));
-        let record = Record {
-            purpose: purpose.to_owned(),
-            changes: changes.to_vec(),
-            made_directories: made,
-        };
+        let mut made_directories: Vec<_> =
+            changes.iter().flat_map(|change| missing_above(&self.root, &change.path)).collect();
+        made_directories.sort_by(|a, b| b.cmp(a));
+        let record =
+            Record { purpose: purpose.clone(), changes: changes.to_vec(), made_directories };
         self.stored.records.push(record.clone());
         self.save().inspect_err(|_| drop(self.stored.records.pop()))?;
-        for (done, change) in changes.iter().enumerate() {
-            if let Err(error) = change.write(&self.root) {
-                let written = changes.iter().take(done).rev().map(Change::reversed);
-                self.take_back(&record, &written.collect::<Vec<_>>())?;
-                return Err(error);
-            }
+        let written = write_all(&self.root, changes);
+        // If even the rollback failed, the record is still needed.
+        let is_on_disk = |c: &Change| self.root.entry_on_disk(&c.path).is_ok_and(|e| e == c.after);
+        if written.is_err() && !changes.iter().any(is_on_disk) {
+            self.forget(&record)?;
         }
-        Ok(())
+        written
     }
 
-    /// Makes the changes that undo a record, and forgets it.
-    pub fn take_back(&mut self, record: &Record, changes: &[Change]) -> Result<()> {
-        changes.iter().try_for_each(|change| change.write(&self.root))?;
+    /// Makes the changes that undo a record, and then forgets the record.
+    pub fn undo(&mut self, record: &Record, changes: &[Change]) -> Result<()> {
+        write_all(&self.root, changes)?;
+        self.forget(record)
+    }
+
+    /// Removes a record whose changes are no longer in the files.
+    pub fn forget(&mut self, record: &Record) -> Result<()> {
         remove_if_empty(&self.root, &record.made_directories);
-        // One that a later record's file keeps in use goes with the last record.
+        self.remove(record);
+        self.save()
+    }
+
+    /// Replaces records of one purpose by a single record of their net changes, which may be none.
+    pub fn merge(&mut self, records: &[Record], changes: Vec<Change>) -> Result<()> {
+        records.iter().for_each(|record| self.remove(record));
+        if let Some(Record { purpose, .. }) = records.first().filter(|_| !changes.is_empty()) {
+            let merged = Record { purpose: purpose.clone(), changes, made_directories: vec![] };
+            self.stored.records.push(merged);
+        }
+        self.save()
+    }
+
+    fn remove(&mut self, record: &Record) {
+        // A directory that is still in use is removed along with the last record.
         let in_use = record.made_directories.iter().filter(|made| self.root.is_dir(made));
         self.stored.made_directories.extend(in_use.cloned());
         self.stored.made_directories.sort_by(|a, b| b.cmp(a));
@@ -105,34 +120,18 @@ impl Journal {
         if let Some(index) = self.stored.records.iter().rposition(|kept| kept == record) {
             self.stored.records.remove(index);
         }
-        self.save()
     }
 
     fn save(&self) -> Result<()> {
         let is_empty = self.stored.records.is_empty();
         let entry =
             if is_empty { Entry::Absent } else { Entry::File(serde_json::to_vec(&self.stored)?) };
-        // It holds copies of files that may be secret.
+        // Only root may read the journal, because it holds copies of files that may be secret.
         put(&self.root.on_host(&self.path), &entry, 0o600)
             .with_context(|| format!("cannot write {JOURNAL_PATH}"))?;
         if is_empty {
+            remove_if_empty(&self.root, &[DIRECTORY.into()]);
             remove_if_empty(&self.root, &self.stored.made_directories);
-        }
-        Ok(())
-    }
-}
-
-impl Record {
-    /// Stages the earlier bytes. A file that has been edited since is never overwritten.
-    pub fn stage_undo(&self, root: &mut Root) -> Result<()> {
-        for Change { path, before, after } in &self.changes {
-            let found = root.entry(&root.resolve_parent(path)?)?;
-            ensure!(
-                found == *after || found == *before,
-                "{} has been changed since",
-                path.display()
-            );
-            root.stage(path, before.clone())?;
         }
         Ok(())
     }

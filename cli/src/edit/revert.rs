@@ -1,4 +1,4 @@
-//! Takes one change out of a file that others may have edited since.
+//! Removes one change from a file that others have edited since.
 
 use std::collections::BTreeSet;
 
@@ -6,43 +6,35 @@ use cgward_node::root::Entry;
 use cgward_node::text::Text;
 use serde_json::Value as Json;
 
-use super::{Change, toml};
+use super::change::Change;
+use super::toml;
 
-/// Says, from its keys, whether a table that the change added goes even if it has been edited.
+/// Says, from its keys, whether a table that the change added is removed even if it was edited.
 pub type Owns<'a> = &'a dyn Fn(&[&str]) -> bool;
 
-impl Change {
-    /// What `current` would be without this change. `None` if the two cannot be told apart.
-    pub fn revert(&self, current: &Entry, owns: Owns<'_>) -> Option<Entry> {
-        if *current == self.after {
-            return Some(self.before.clone());
-        }
-        if *current == self.before || *current == Entry::Absent {
-            return Some(current.clone());
-        }
-        let file = self.text(current)?;
-        let (before, after) = (self.text(&self.before)?.body, self.text(&self.after)?.body);
-        let (before, after, current) = (before.as_str(), after.as_str(), file.body.as_str());
-        let is_new = self.before == Entry::Absent;
-        let (Some(old), Some(new)) = (toml::meaning(before), toml::meaning(after)) else {
-            // To a file that is not TOML we only ever append.
-            let added = after.strip_prefix(before).filter(|_| !is_new)?;
-            let is_whole_or_gone = current.contains(added) || !current.contains(toml::MARK);
-            return is_whole_or_gone
-                .then(|| Entry::File(file.encode_edited(&current.replacen(added, "", 1))));
-        };
-        let mut reverter = Reverter { before, text: current.to_owned(), owns };
+/// The `edited` file without `change`. Returns `None` if the change and the edit cannot be separated.
+pub fn revert(change: &Change, edited: &Entry, owns: Owns<'_>) -> Option<Entry> {
+    let decode = |entry: &Entry| match entry {
+        Entry::Absent => Some(Text::default()),
+        Entry::File(bytes) => Text::decode_utf8(&change.path, bytes).ok(),
+        Entry::Link(_) => None,
+    };
+    if *edited == Entry::Absent {
+        return Some(Entry::Absent);
+    }
+    let (before, after) = (decode(&change.before)?.body, decode(&change.after)?.body);
+    let current = decode(edited)?;
+    let reverted = if let (Some(old), Some(new)) = (toml::meaning(&before), toml::meaning(&after)) {
+        let mut reverter = Reverter { before: &before, text: current.body.clone(), owns };
         reverter.undo(&[], Some(&old), Some(&new))?;
-        Some(Entry::File(file.encode_edited(&reverter.text)))
-    }
-
-    fn text(&self, entry: &Entry) -> Option<Text> {
-        match entry {
-            Entry::Absent => Some(Text::default()),
-            Entry::File(bytes) => Text::decode_utf8(&self.path, bytes).ok(),
-            Entry::Link(_) => None,
-        }
-    }
+        reverter.text
+    } else {
+        // The only change ever made to an existing file that is not TOML is to append lines.
+        let added = after.strip_prefix(&before).filter(|_| change.before != Entry::Absent)?;
+        let is_intact_or_gone = current.body.contains(added) || !current.body.contains(toml::MARK);
+        is_intact_or_gone.then(|| current.body.replacen(added, "", 1))?
+    };
+    Some(Entry::File(current.encode_edited(&reverted)))
 }
 
 struct Reverter<'a> {
@@ -53,7 +45,7 @@ struct Reverter<'a> {
 
 impl Reverter<'_> {
     fn undo(&mut self, keys: &[&str], old: Option<&Json>, new: Option<&Json>) -> Option<()> {
-        // What others have written since was written for this version of the format.
+        // `version` is kept, because whatever was added since is written in that format.
         if old == new || keys == ["version"] {
             return Some(());
         }
@@ -61,7 +53,7 @@ impl Reverter<'_> {
         let is_untouched = toml::at(&current, keys) == new;
         let tables = [old, new].map(|side| side.and_then(Json::as_object));
         let is_table = tables.iter().any(Option::is_some);
-        // A table's header may be older than its contents, so only a table of our own goes whole.
+        // A table's header may predate the change, so only a table that we own is removed whole.
         if old.is_none() && ((self.owns)(keys) || (is_untouched && !is_table)) {
             self.text = toml::remove(&self.text, keys)?;
         } else if is_table {
@@ -84,7 +76,7 @@ mod tests {
     fn reverted(before: &str, after: &str, current: &str) -> Option<String> {
         let [before, after, current] = [before, after, current].map(|t| Entry::File(t.into()));
         let change = Change { path: "/f".into(), before, after };
-        let entry = change.revert(&current, &|keys| keys == ["all", "ours"])?;
+        let entry = revert(&change, &current, &|keys| keys == ["all", "ours"])?;
         let Entry::File(bytes) = entry else { return None };
         String::from_utf8(bytes).ok()
     }

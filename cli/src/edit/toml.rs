@@ -223,7 +223,7 @@ fn dotted(keys: &[&str]) -> String {
 }
 
 /// A value that is not a table, as TOML on one line.
-pub fn scalar(value: &Json) -> Option<String> {
+fn scalar(value: &Json) -> Option<String> {
     match value {
         Json::Null | Json::Object(_) => None,
         // JSON's escapes are all TOML's too, which also forbids a bare DEL.

@@ -8,8 +8,8 @@ use cgward_node::live::PIN_UNIT;
 use cgward_node::live::controllers::{NEEDED_V2, Withheld};
 use cgward_node::root::{Entry, Root};
 
-use super::plan::{Aftermath, Covers, Plan, Refusal, Step};
-use crate::doctor::harmful_vetoes;
+use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned, Step};
+use crate::doctor::controllers::{caused_by_units, harmful_vetoes};
 
 const UNITS: &str = "/etc/systemd/system";
 /// Drop-ins apply in order of name, and these must have the last word.
@@ -17,7 +17,7 @@ const DROP_IN: &str = "zz-cgward-controllers.conf";
 const HEADER: &str = "# Written by `cgward fix`; `cgward fix --undo` removes it.";
 
 /// Lifts `DisableControllers` for the needed controllers, and delegates them to a user's service.
-pub fn release(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn enable(node: &Node, root: &mut Root) -> Planned {
     let needed = NEEDED_V2.join(" ");
     let mut units: BTreeSet<&str> = harmful_vetoes(node).iter().map(|veto| &*veto.slice).collect();
     for slice in &units {
@@ -42,13 +42,16 @@ pub fn release(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
     }
     let next = node.reread(root);
     if let Some(veto) = harmful_vetoes(&next).first() {
-        return Err(Refusal(format!("{} is read after any drop-in of ours; edit it", veto.origin)));
+        return Err(CannotFix(format!(
+            "{} is read after any drop-in of ours; edit it",
+            veto.origin
+        )));
     }
     let names: Vec<&str> = units.into_iter().collect();
-    Ok((!names.is_empty()).then(|| Plan {
+    Ok((!names.is_empty()).then(|| FixPlan {
         summary: format!("let {} have {needed}", names.join(", ")),
-        then: Aftermath::of("controllers-available", &next),
-        covers: Covers::Recommended,
+        follow_up: FollowUp::reload_systemd(&next),
+        covers: Covers::Findings(caused_by_units(node)),
     }))
 }
 
@@ -57,13 +60,13 @@ fn drop_in(unit: &str) -> PathBuf {
 }
 
 /// A unit of its own needs no reload of systemd, which would reset containers' limits.
-pub fn pin(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn pin(node: &Node, root: &mut Root) -> Planned {
     let slice = node.tree().parent_slice();
     let kubelet = node.kubelet.as_ref().map_or("kubelet.service", |kubelet| &kubelet.launch.unit);
     let is_name =
         |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@:".contains(c));
     if let Some(odd) = [slice, kubelet].into_iter().find(|name| !is_name(name)) {
-        return Err(Refusal(format!("{odd:?} is not a unit name")));
+        return Err(CannotFix(format!("{odd:?} is not a unit name")));
     }
     let needed = NEEDED_V2.join(" ");
     let unit = format!(
@@ -82,7 +85,10 @@ pub fn pin(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
     );
     let path = Path::new(UNITS).join(PIN_UNIT);
     if matches!(root.entry(&path), Ok(Entry::Link(_))) {
-        return Err(Refusal(format!("{PIN_UNIT} is masked or linked; remove {}", path.display())));
+        return Err(CannotFix(format!(
+            "{PIN_UNIT} is masked or linked; remove {}",
+            path.display()
+        )));
     }
     let is_changed = root.read(&path)?.is_some_and(|old| old != unit.as_bytes());
     root.stage(&path, Entry::File(unit.into()))?;
@@ -90,10 +96,10 @@ pub fn pin(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
         &Path::new(UNITS).join("multi-user.target.wants").join(PIN_UNIT),
         Entry::Link(path),
     )?;
-    let steps = is_changed.then_some(Step::ReloadSystemd).into_iter().chain([Step::StartPin]);
-    Ok(Some(Plan {
+    let steps = is_changed.then_some(Step::ReloadSystemd).into_iter().chain([Step::StartPinUnit]);
+    Ok(Some(FixPlan {
         summary: format!("hold {needed} in {slice} with {PIN_UNIT}"),
-        then: Aftermath { steps: steps.collect(), restarts: Vec::new() },
+        follow_up: FollowUp { steps: steps.collect(), restarts: Vec::new() },
         covers: Covers::All,
     }))
 }

@@ -10,24 +10,24 @@ use cgward_node::root::Root;
 use cgward_policy::Driver;
 
 use super::driver_text;
-use super::plan::{Aftermath, Covers, Plan, Refusal};
-use crate::doctor::driver::{disagrees, in_use};
+use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
+use crate::doctor::driver::in_use;
 use crate::doctor::obstacles::{obstacle, place_of, switch_obstacle};
 use crate::doctor::verdict::some_of;
 
 /// Gives each idle runc handler the kubelet's driver.
-pub fn align(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     let Ok((running, kubelet)) = in_use(node) else { return Ok(None) };
     let driver = kubelet.driver;
     let written = written_handlers(node)?;
     let mendable = |handler: &&Handler| {
-        disagrees(handler, driver) && obstacle(node, handler, driver).is_none()
+        handler.disagrees_with(driver) && obstacle(node, handler, driver).is_none()
     };
     let mut names: BTreeSet<String> =
         written.iter().filter(mendable).map(|h| h.name.clone()).collect();
     let next = set_handlers(node, root, &names, driver)?;
     if next.configured().and_then(|setup| setup.kubelet).is_none_or(|next| next.driver != driver) {
-        return Err(Refusal(format!(
+        return Err(CannotFix(format!(
             "the files would start the kubelet with another driver than {driver}"
         )));
     }
@@ -39,26 +39,30 @@ pub fn align(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
         .handlers
         .all
         .iter()
-        .filter(|h| disagrees(h, driver) && node.as_written(h).is_none());
+        .filter(|h| h.disagrees_with(driver) && node.as_written(h).is_none());
     let summary = if names.is_empty() { "load the corrected handlers".to_owned() } else { summary };
     names.extend(stale.filter(is_idle).map(|handler| handler.name.clone()));
     let is_read_per_pod = |name: &String| {
         running.handlers.get(name).is_some_and(|handler| handler.options_file.is_some())
     };
-    let then = match names.iter().all(is_read_per_pod) {
-        true => Aftermath::default(),
-        false => Aftermath::of("driver-agreement", &next),
+    let follow_up = match names.iter().all(is_read_per_pod) {
+        true => FollowUp::default(),
+        false => FollowUp::restart_containerd(&next),
     };
-    Ok((!names.is_empty()).then_some(Plan { summary, then, covers: Covers::Handlers(names) }))
+    Ok((!names.is_empty()).then_some(FixPlan {
+        summary,
+        follow_up,
+        covers: Covers::Handlers(names),
+    }))
 }
 
 /// Sets both sides to the driver that suits the init system.
-pub fn switch(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn match_init_system(node: &Node, root: &mut Root) -> Planned {
     let driver = Driver::from_systemd_cgroup(node.init.is_systemd());
     let Some(settings) = node.settings().filter(|_| switch_obstacle(node, driver).is_none()) else {
         return Ok(None);
     };
-    let differing = written_handlers(node)?.iter().filter(|handler| disagrees(handler, driver));
+    let differing = written_handlers(node)?.iter().filter(|handler| handler.disagrees_with(driver));
     let names: BTreeSet<String> = differing.map(|handler| handler.name.clone()).collect();
     if let (None, Some(path)) = (&settings.driver, &settings.main_file) {
         let text = root.read_text(path)?.unwrap_or_default();
@@ -68,17 +72,13 @@ pub fn switch(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
     let next = set_handlers(node, root, &names, driver)?;
     let chosen = next.settings().and_then(|settings| settings.driver.as_ref());
     if chosen.is_none_or(|chosen| chosen.value != driver) {
-        return Err(Refusal(format!("another of the kubelet's files clears {DRIVER_KEY}")));
+        return Err(CannotFix(format!("another of the kubelet's files clears {DRIVER_KEY}")));
     }
     let summary = format!("give the kubelet and every runc handler the {driver} driver");
-    Ok(Some(Plan {
-        summary,
-        then: Aftermath::of("driver-init-system", &next),
-        covers: Covers::All,
-    }))
+    Ok(Some(FixPlan { summary, follow_up: FollowUp::restart_both(&next), covers: Covers::All }))
 }
 
-fn written_handlers(node: &Node) -> Result<&[Handler], Refusal> {
+fn written_handlers(node: &Node) -> Result<&[Handler], CannotFix> {
     Ok(&node.containerd.config.as_ref().map_err(Clone::clone)?.handlers.all)
 }
 
@@ -88,7 +88,7 @@ fn set_handlers(
     root: &mut Root,
     names: &BTreeSet<String>,
     driver: Driver,
-) -> Result<Node, Refusal> {
+) -> Result<Node, CannotFix> {
     let config = node.containerd.config.as_ref().map_err(Clone::clone)?;
     let mut by_file: BTreeMap<PathBuf, Vec<&Handler>> = BTreeMap::new();
     for handler in names.iter().filter_map(|name| config.handlers.get(name)) {
@@ -113,7 +113,7 @@ fn set_handlers(
     Ok(next)
 }
 
-fn uneditable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Refusal {
+fn uneditable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> CannotFix {
     let files = some_of(paths.into_iter().map(|path| path.display()));
-    Refusal(format!("no edit of {files} sets the driver and nothing else; set it by hand"))
+    CannotFix(format!("no edit of {files} sets the driver and nothing else; set it by hand"))
 }

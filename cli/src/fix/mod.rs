@@ -4,6 +4,7 @@ mod controllers;
 mod driver;
 pub mod driver_text;
 mod plan;
+mod remedies;
 mod session;
 mod shutdown;
 pub mod steps;
@@ -13,12 +14,11 @@ use clap::builder::PossibleValuesParser;
 use serde::Serialize;
 
 use crate::doctor::CHECKS;
-use crate::edit::{Change, Journal};
+use crate::drift;
+use crate::edit::{Change, Diff, Journal, Purpose};
 use crate::exit::Exit;
-use crate::options::Target;
+use crate::options::{Global, Target};
 use crate::report::Report;
-use crate::{Global, drift};
-pub use plan::can_mend;
 use session::Session;
 
 #[derive(Debug, clap::Args)]
@@ -63,26 +63,19 @@ impl Args {
 #[derive(Serialize)]
 struct Extra {
     dry_run: bool,
-    changes: Vec<Shown>,
-}
-
-#[derive(Serialize)]
-struct Shown {
-    path: String,
-    diff: String,
+    changes: Vec<Diff>,
 }
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     let (mut findings, changes) = match args.container {
         Some(_) => Default::default(),
-        None => mend_node(&args, global).await?,
+        None => fix_node(&args, global).await?,
     };
     if args.checks.is_empty() && !args.undo && args.target.sysroot.is_none() {
         findings.extend(mend_containers(&args, global).await?);
     }
-    let shown =
-        changes.iter().map(|c| Shown { path: c.path.display().to_string(), diff: c.diff() });
-    let extra = Extra { dry_run: !args.writes(), changes: shown.collect() };
+    let extra =
+        Extra { dry_run: !args.writes(), changes: changes.iter().map(Change::diff).collect() };
     Report::new(findings, extra).print(global.output, |report| {
         let diffs = report.extra.changes.iter().filter(|_| !args.is_listing());
         let diffs: String = diffs.map(|change| format!("{}\n", change.diff)).collect();
@@ -96,24 +89,27 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     })
 }
 
-async fn mend_node(args: &Args, global: &Global) -> anyhow::Result<(Vec<Finding>, Vec<Change>)> {
+async fn fix_node(args: &Args, global: &Global) -> anyhow::Result<(Vec<Finding>, Vec<Change>)> {
     let root = args.target.root()?;
     let journal = (args.writes() || args.undo).then(|| Journal::open(&root, args.writes()));
     let journal = journal.transpose()?;
-    let records = journal.iter().flat_map(Journal::records);
-    let records: Vec<_> = records.filter(|record| args.covers(&record.purpose)).cloned().collect();
+    let records: Vec<_> = journal.iter().flat_map(Journal::records).cloned().collect();
     let node = args.target.observe(&root, global).await;
     let config = node.config();
     let mut session = Session::new(root, node, journal.filter(|_| args.writes()));
     if args.undo {
-        for record in records.iter().rev().filter(|record| can_mend(&record.purpose)) {
-            session.undo(record).await;
+        for record in records.iter().rev() {
+            if let Purpose::Fix(check) = &record.purpose
+                && args.covers(check)
+            {
+                session.undo(check, record).await;
+            }
         }
     } else {
         let is_named = !args.checks.is_empty();
         for check in CHECKS.iter().filter(|check| args.covers(check.id)) {
             if is_named || !config.ignore.iter().any(|id| id == check.id) {
-                session.mend(check, is_named).await;
+                session.fix(check, is_named).await;
             }
         }
     }

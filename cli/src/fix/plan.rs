@@ -1,108 +1,99 @@
-//! What mending a check takes. Planning only stages files, and judges the node that would result.
+//! What it takes to fix a check. Planning only stages files; it writes nothing.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cgward_node::Node;
-use cgward_node::root::Root;
 use cgward_node::source::Problem;
 use cgward_policy::finding::Finding;
 
-use super::{controllers, driver, shutdown};
-
-/// Stages the changes on the root. No plan means that there is nothing that it can do.
-pub type Planner = fn(&Node, &mut Root) -> Result<Option<Plan>, Refusal>;
-
-const PLANNERS: [(&str, Planner); 6] = [
-    ("driver-init-system", driver::switch),
-    ("driver-agreement", driver::align),
-    ("controllers-available", controllers::release),
-    ("controllers-pinned", controllers::pin),
-    ("shutdown-delay", shutdown::uncap),
-    ("shutdown-inhibitor", shutdown::relock),
-];
-
-pub fn planner(check: &str) -> Option<Planner> {
-    PLANNERS.iter().find(|(id, _)| *id == check).map(|(_, planner)| *planner)
-}
-
-pub fn can_mend(check: &str) -> bool {
-    planner(check).is_some()
-}
+/// `None` means that `fix` has nothing to offer, and that the check's own remedy stands.
+pub type Planned = Result<Option<FixPlan>, CannotFix>;
 
 #[derive(Debug)]
-pub struct Plan {
-    /// What it does, to follow "would".
+pub struct FixPlan {
+    /// What the plan does, worded to follow "would".
     pub summary: String,
-    pub then: Aftermath,
+    pub follow_up: FollowUp,
     pub covers: Covers,
 }
 
-/// Which of a check's faults a plan mends.
+/// Which of a check's faults a plan fixes.
 #[derive(Debug)]
 pub enum Covers {
     All,
     Handlers(BTreeSet<String>),
-    /// Those for which `doctor` recommends it.
-    Recommended,
+    Findings(Vec<Finding>),
 }
 
 impl Covers {
     pub fn includes(&self, fault: &Finding) -> bool {
         let handler = fault.subject.as_ref().and_then(|subject| subject.handler.as_ref());
-        let command = format!("cgward fix {}", fault.id);
         match self {
             Self::All => true,
             Self::Handlers(names) => handler.is_some_and(|name| names.contains(name)),
-            Self::Recommended => fault.remedy.as_ref().is_some_and(|text| text.contains(&command)),
+            // A check's own findings have no id yet.
+            Self::Findings(all) => all.contains(&Finding { id: String::new(), ..fault.clone() }),
         }
+    }
+}
+
+/// Why a planned change is not made.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CannotFix(pub String);
+
+impl From<Problem> for CannotFix {
+    fn from(problem: Problem) -> Self {
+        Self(format!("{problem}; {}", problem.remedy))
     }
 }
 
 /// What makes changed files take effect on a running node.
 #[derive(Clone, Debug, Default)]
-pub struct Aftermath {
+pub struct FollowUp {
     pub steps: Vec<Step>,
-    /// Services that are restarted only on request, in this order.
+    /// Services that are restarted only with `--restart`.
     pub restarts: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     ReloadSystemd,
-    /// With the delay that logind must then report.
+    /// Holds the delay that logind must report afterwards.
     ReloadLogind(Duration),
-    StartPin,
+    StartPinUnit,
 }
 
-/// Why a change is not made.
-#[derive(Debug)]
-pub struct Refusal(pub String);
-
-impl From<Problem> for Refusal {
-    fn from(problem: Problem) -> Self {
-        Self(format!("{problem}; {}", problem.remedy))
+/// Each of these takes the node as it is once its files have been changed.
+impl FollowUp {
+    pub fn nothing(_: &Node) -> Self {
+        Self::default()
     }
-}
 
-impl Aftermath {
-    /// For a check's files, changed in either direction, which leave the node as `next`.
-    pub fn of(check: &str, next: &Node) -> Self {
-        let containerd = Some(next.containerd.launch.unit.clone());
-        let kubelet = next.kubelet.as_ref().filter(|kubelet| kubelet.is_running());
-        let kubelet = kubelet.map(|kubelet| kubelet.launch.unit.clone());
-        let delay = next.logind.as_ref().ok().map(|logind| Step::ReloadLogind(logind.delay.value));
-        let (step, restarts) = match check {
-            "driver-init-system" => (None, [containerd, kubelet]),
-            "driver-agreement" => (None, [containerd, None]),
-            "controllers-available" => (Some(Step::ReloadSystemd), [None, None]),
-            "shutdown-delay" => (delay, [kubelet, None]),
-            "shutdown-inhibitor" => (None, [kubelet, None]),
-            _ => (None, [None, None]),
-        };
-        Self {
-            steps: step.into_iter().collect(),
-            restarts: restarts.into_iter().flatten().collect(),
-        }
+    pub fn reload_systemd(_: &Node) -> Self {
+        Self { steps: vec![Step::ReloadSystemd], restarts: Vec::new() }
+    }
+
+    pub fn restart_containerd(node: &Node) -> Self {
+        Self { steps: Vec::new(), restarts: vec![node.containerd.launch.unit.clone()] }
+    }
+
+    pub fn restart_kubelet(node: &Node) -> Self {
+        let running = node.kubelet.iter().filter(|kubelet| kubelet.is_running());
+        Self { steps: Vec::new(), restarts: running.map(|each| each.launch.unit.clone()).collect() }
+    }
+
+    pub fn restart_both(node: &Node) -> Self {
+        let mut both = Self::restart_containerd(node);
+        both.restarts.extend(Self::restart_kubelet(node).restarts);
+        // On k3s, one service runs both.
+        both.restarts.dedup();
+        both
+    }
+
+    pub fn reload_logind(node: &Node) -> Self {
+        let reload = node.logind.iter().map(|logind| Step::ReloadLogind(logind.delay.value));
+        Self { steps: reload.collect(), ..Self::restart_kubelet(node) }
     }
 }

@@ -1,183 +1,201 @@
 //! One run of `fix`. Each plan is made for the node as the plans before it left it.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use cgward_node::Node;
 use cgward_node::root::Root;
 use cgward_policy::finding::{Finding, Status};
 
-use super::plan::{Aftermath, Refusal, can_mend, planner};
+use super::plan::FollowUp;
+use super::remedies::{self, Remedy};
 use super::steps;
-use crate::doctor::Check;
-use crate::edit::{Change, Journal, Record};
+use crate::doctor::{CHECKS, Check};
+use crate::edit::{Change, Journal, Purpose, Record};
 
 pub struct Session {
     root: Root,
     node: Node,
     /// `None` in a dry run.
     journal: Option<Journal>,
-    /// Each finding, with the services that must restart before it holds.
-    findings: Vec<(Finding, Vec<String>)>,
+    outcomes: Vec<Outcome>,
     changes: Vec<Change>,
+}
+
+struct Outcome {
+    finding: Finding,
+    /// `None` for a finding that `doctor` made, and that `fix` only passes on.
+    progress: Option<Progress>,
+    /// The services that have yet to restart before the change takes effect.
+    restarts: Vec<String>,
+}
+
+enum Progress {
+    Planned,
+    /// The files were already right, so the fix consists of restarts alone.
+    OnlyRestarts,
+    Done,
+}
+
+impl Outcome {
+    fn passed_on(finding: Finding) -> Self {
+        Self { finding, progress: None, restarts: Vec::new() }
+    }
+
+    fn into_finding(self) -> Finding {
+        let Self { mut finding, progress, restarts } = self;
+        let prefix = match progress {
+            None => "",
+            Some(Progress::Planned) => "would ",
+            Some(Progress::OnlyRestarts) if !restarts.is_empty() => "left to do: ",
+            Some(Progress::OnlyRestarts | Progress::Done) => "done: ",
+        };
+        finding.message.insert_str(0, prefix);
+        if !restarts.is_empty() {
+            finding.status = finding.status.max(Status::Warn);
+            finding.remedy = Some(format!("`systemctl restart {}`", restarts.join(" ")));
+        }
+        finding
+    }
+}
+
+fn is_fault(finding: &Finding) -> bool {
+    matches!(finding.status, Status::Warn | Status::Fail)
 }
 
 impl Session {
     pub fn new(root: Root, node: Node, journal: Option<Journal>) -> Self {
-        Self { root, node, journal, findings: Vec::new(), changes: Vec::new() }
+        Self { root, node, journal, outcomes: Vec::new(), changes: Vec::new() }
     }
 
-    /// A check that was not named is mentioned only if it has a fault that `fix` knows, or that
-    /// keeps `fix` from reading a file.
-    pub async fn mend(&mut self, check: &Check, is_named: bool) {
+    /// Fixes one check. Unless the operator named it, it is reported only if `fix` has a remedy for
+    /// it, or if it failed to read a configuration.
+    pub async fn fix(&mut self, check: &Check, is_named: bool) {
         let mut left = check.run(&self.node);
-        let is_fault = |finding: &Finding| matches!(finding.status, Status::Warn | Status::Fail);
-        if let Some(planner) = planner(check.id).filter(|_| left.iter().any(is_fault)) {
-            let mut staged = self.root.clone();
-            let outcome = match planner(&self.node, &mut staged) {
-                Ok(None) => Ok(()),
-                Err(Refusal(reason)) => Err(anyhow!(reason)),
-                Ok(Some(plan)) => {
-                    let apply = |journal: &mut Journal, changes: &[Change]| {
-                        journal.apply(check.id, changes)
-                    };
-                    let done =
-                        self.carry_out(check.id, &plan.summary, staged, |_| plan.then, apply).await;
-                    done.map(|()| left.retain(|each| is_fault(each) && !plan.covers.includes(each)))
-                }
-            };
-            if let Err(error) = outcome {
-                for fault in left.iter_mut().filter(|finding| is_fault(finding)) {
-                    fault.remedy = Some(format!("not mended: {error:#}"));
-                }
+        let remedy = remedies::for_check(check.id);
+        if let Some(remedy) = remedy.filter(|_| left.iter().any(is_fault))
+            && let Err(error) = self.apply(check.id, remedy, &mut left).await
+        {
+            for fault in left.iter_mut().filter(|finding| is_fault(finding)) {
+                fault.remedy = Some(format!("not mended: {error:#}"));
             }
         }
-        let blocks = check.id.ends_with("-config");
-        let matters = |finding: &Finding| match finding.status {
+        let is_reported = |finding: &Finding| match finding.status {
             Status::Skip | Status::Pass => is_named,
-            Status::Warn => is_named || can_mend(check.id),
-            Status::Unknown | Status::Fail => is_named || can_mend(check.id) || blocks,
+            Status::Warn => is_named || remedy.is_some(),
+            Status::Unknown | Status::Fail => is_named || remedy.is_some() || check.is_of_config,
         };
-        let unknown = left.iter().any(|finding| finding.status == Status::Unknown);
-        self.findings.extend(left.into_iter().filter(matters).map(|finding| (finding, Vec::new())));
-        if is_named && unknown {
-            self.explain_unread();
+        let is_unknown = left.iter().any(|finding| finding.status == Status::Unknown);
+        self.outcomes.extend(left.into_iter().filter(is_reported).map(Outcome::passed_on));
+        if is_named && is_unknown {
+            self.report_bad_configs();
         }
+    }
+
+    /// Applies a remedy, and leaves in `findings` only the faults that it did not fix.
+    async fn apply(&mut self, id: &str, remedy: Remedy, findings: &mut Vec<Finding>) -> Result<()> {
+        let mut staged = self.root.clone();
+        let Some(plan) = (remedy.plan)(&self.node, &mut staged)? else { return Ok(()) };
+        let purpose = Purpose::Fix(id.to_owned());
+        let write = |journal: &mut Journal, changes: &[Change]| journal.apply(&purpose, changes);
+        self.carry_out(id, &plan.summary, staged, |_| plan.follow_up, write).await?;
+        findings.retain(|each| is_fault(each) && !plan.covers.includes(each));
+        Ok(())
     }
 
     /// Names the files, with their lines, that kept a check from being made.
-    fn explain_unread(&mut self) {
-        let checks = crate::doctor::CHECKS.iter().filter(|check| check.id.ends_with("-config"));
+    fn report_bad_configs(&mut self) {
+        let checks = CHECKS.iter().filter(|check| check.is_of_config);
         for finding in checks.flat_map(|check| check.run(&self.node)) {
-            if finding.status > Status::Warn
-                && !self.findings.iter().any(|(seen, _)| *seen == finding)
-            {
-                self.findings.push((finding, Vec::new()));
+            let is_new = self.outcomes.iter().all(|earlier| earlier.finding != finding);
+            if finding.status > Status::Warn && is_new {
+                self.outcomes.push(Outcome::passed_on(finding));
             }
         }
     }
 
-    pub async fn undo(&mut self, record: &Record) {
-        let id = &record.purpose;
+    /// Undoes a record that `fix` made for the check `id`.
+    pub async fn undo(&mut self, id: &str, record: &Record) {
+        let Some(remedy) = remedies::for_check(id) else { return };
         let mut staged = self.root.clone();
-        let take_back =
-            |journal: &mut Journal, changes: &[Change]| journal.take_back(record, changes);
-        let done = match record.stage_undo(&mut staged) {
-            Ok(()) => {
-                let then = |next: &Node| Aftermath::of(id, next);
-                self.carry_out(id, "restore the earlier files", staged, then, take_back).await
-            }
-            Err(error) => Err(error),
+        let write = |journal: &mut Journal, changes: &[Change]| journal.undo(record, changes);
+        let undone = async {
+            record.stage_undo(&mut staged)?;
+            self.carry_out(id, "restore the earlier files", staged, remedy.after_undo, write).await
         };
-        if let Err(error) = done {
+        if let Err(error) = undone.await {
             let mut finding = Finding::new(id, Status::Fail, format!("not undone: {error:#}"));
-            finding.files = paths(&record.changes);
+            finding.files = record.changes.iter().map(Change::name).collect();
             let remedy = "put that right and undo again, or change the files back by hand";
-            self.findings.push((finding.with_remedy(remedy), Vec::new()));
+            self.outcomes.push(Outcome::passed_on(finding.with_remedy(remedy)));
         }
     }
 
-    /// An error means that no file was changed.
+    /// Writes the staged files and makes them take effect. An error means that no file was changed.
     async fn carry_out(
         &mut self,
         id: &str,
         summary: &str,
         staged: Root,
-        then: impl FnOnce(&Node) -> Aftermath,
+        follow_up: impl FnOnce(&Node) -> FollowUp,
         write: impl FnOnce(&mut Journal, &[Change]) -> Result<()>,
     ) -> Result<()> {
         let next = self.node.reread(&staged);
         if let Some(reason) = self.node.switch_under_pods(&next) {
-            return Err(anyhow!("{reason}; drain the node first"));
+            bail!("{reason}; drain the node first");
         }
         let changes = Change::between(&self.root, &staged)?;
-        let then = if self.root.is_live() { then(&next) } else { Aftermath::default() };
-        let mut finding = Finding::new(id, Status::Warn, format!("would {summary}"));
-        finding.files = paths(&changes);
+        let FollowUp { steps, restarts } =
+            if self.root.is_live() { follow_up(&next) } else { FollowUp::default() };
+        let mut finding = Finding::new(id, Status::Warn, summary);
+        finding.files = changes.iter().map(Change::name).collect();
+        let mut progress = Progress::Planned;
         if let Some(journal) = &mut self.journal {
             write(journal, &changes)?;
-            let verb =
-                if changes.is_empty() && then.steps.is_empty() { "left to do" } else { "done" };
-            (finding.status, finding.message) = (Status::Pass, format!("{verb}: {summary}"));
-            for step in then.steps {
-                let seen = steps::take(step).await.unwrap_or_else(|error| {
-                    finding.status = Status::Fail;
-                    format!("but {error:#}")
-                });
-                finding.message += &format!("; {seen}");
+            let is_idle = changes.is_empty() && steps.is_empty();
+            progress = if is_idle { Progress::OnlyRestarts } else { Progress::Done };
+            finding.status = Status::Pass;
+            for step in steps {
+                add_result(&mut finding, &steps::take(step).await);
             }
         }
-        self.findings.push((finding, then.restarts));
+        self.outcomes.push(Outcome { finding, progress: Some(progress), restarts });
         self.changes.extend(changes);
         (self.root, self.node) = (staged, next);
         Ok(())
     }
 
-    /// Restarts each service once if asked to, containerd first; else says which need it.
+    /// With `may_restart`, restarts each service that needs it once, containerd first.
     pub async fn finish(mut self, may_restart: bool) -> (Vec<Finding>, Vec<Change>) {
-        let mut units: Vec<String> =
-            self.findings.iter().flat_map(|(_, units)| units.clone()).collect();
+        let mut units: Vec<_> = self.outcomes.iter().flat_map(|o| o.restarts.clone()).collect();
         units.sort_by_key(|unit| (*unit != self.node.containerd.launch.unit, unit.clone()));
         units.dedup();
-        let mut outcomes = Vec::new();
         for unit in units.iter().filter(|_| may_restart && self.journal.is_some()) {
-            let outcome = self.restart(unit).await;
-            let has_failed = outcome.is_err();
-            outcomes.push((unit, outcome));
-            if has_failed {
+            let result = self.restart(unit).await;
+            for outcome in self.outcomes.iter_mut().filter(|each| each.restarts.contains(unit)) {
+                add_result(&mut outcome.finding, &result);
+                outcome.restarts.retain(|waiting| waiting != unit || result.is_err());
+            }
+            if result.is_err() {
                 break;
             }
         }
-        for (finding, needed) in &mut self.findings {
-            needed.dedup();
-            for (unit, outcome) in outcomes.iter().filter(|(unit, _)| needed.contains(unit)) {
-                finding.message = finding.message.replacen("left to do", "done", 1);
-                finding.message += &match outcome {
-                    Ok(()) => format!("; restarted {unit}"),
-                    Err(error) => {
-                        finding.status = Status::Fail;
-                        format!("; but {error:#}")
-                    }
-                };
-            }
-            needed.retain(|unit| {
-                !outcomes.iter().any(|(done, outcome)| *done == unit && outcome.is_ok())
-            });
-            if !needed.is_empty() {
-                finding.status = finding.status.max(Status::Warn);
-                finding.remedy = Some(format!("`systemctl restart {}`", needed.join(" ")));
-            }
-        }
-        (self.findings.into_iter().map(|(finding, _)| finding).collect(), self.changes)
+        (self.outcomes.into_iter().map(Outcome::into_finding).collect(), self.changes)
     }
 
     /// A restart also loads whatever others have written, which must not switch a driver either.
-    async fn restart(&self, unit: &str) -> Result<()> {
+    async fn restart(&self, unit: &str) -> Result<String> {
         if let Some(reason) = self.node.restart_under_pods() {
-            return Err(anyhow!("{unit} was not restarted: {reason}"));
+            bail!("{unit} was not restarted: {reason}");
         }
-        steps::restart(unit).await
+        steps::restart(unit).await.map(|()| format!("restarted {unit}"))
     }
 }
 
-fn paths(changes: &[Change]) -> Vec<String> {
-    changes.iter().map(|change| change.path.display().to_string()).collect()
+fn add_result(finding: &mut Finding, result: &Result<String>) {
+    match result {
+        Ok(seen) => finding.message += &format!("; {seen}"),
+        Err(error) => {
+            finding.status = Status::Fail;
+            finding.message += &format!("; but {error:#}");
+        }
+    }
 }

@@ -8,11 +8,11 @@ use cgward_node::logind::{DELAY_KEY, KUBELET_DROP_IN, LOCAL_DROP_INS, Logind, ku
 use cgward_node::root::{Entry, NULL_DEVICE, Root, file_name};
 use cgward_policy::systemd_syntax::{assignments, lines};
 
-use super::plan::{Aftermath, Covers, Plan, Refusal};
+use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
 
 /// Silences every assignment that is read after the kubelet's. A file of ours that sorted last
 /// would do for today, and then cap the next increase of the grace period in its turn.
-pub fn uncap(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn raise_delay(node: &Node, root: &mut Root) -> Planned {
     let Some(grace) = node.shutdown_grace().map(|grace| grace.value) else { return Ok(None) };
     if node.init == Init::Other {
         return Ok(None);
@@ -32,21 +32,20 @@ pub fn uncap(node: &Node, root: &mut Root) -> Result<Option<Plan>, Refusal> {
     let result = read(root)?;
     if result.delay.value < grace {
         let stop = result.flaws.last().cloned();
-        return Err(
-            stop.map_or_else(|| Refusal(format!("{} still wins", result.delay.source)), Into::into)
-        );
+        return Err(stop
+            .map_or_else(|| CannotFix(format!("{} still wins", result.delay.source)), Into::into));
     }
     let summary = format!("let 99-kubelet.conf set logind's delay to {grace:?}");
-    Ok(Some(Plan {
+    Ok(Some(FixPlan {
         summary,
-        then: Aftermath::of("shutdown-delay", &node.reread(root)),
+        follow_up: FollowUp::reload_logind(&node.reread(root)),
         covers: Covers::All,
     }))
 }
 
 /// Only `/etc` is written. A vendor's file is hidden by one of the same name: a mask, or a copy
 /// that keeps its other settings.
-fn silence(root: &mut Root, path: &Path) -> Result<(), Refusal> {
+fn silence(root: &mut Root, path: &Path) -> Result<(), CannotFix> {
     let local = Path::new(LOCAL_DROP_INS).join(&*file_name(path));
     let text = root.read_utf8(path)?.unwrap_or_default();
     let settings = assignments(&text.body);
@@ -69,11 +68,11 @@ fn silence(root: &mut Root, path: &Path) -> Result<(), Refusal> {
 }
 
 /// The kubelet takes its lock only when it starts.
-pub fn relock(node: &Node, _: &mut Root) -> Result<Option<Plan>, Refusal> {
+pub fn retake_lock(node: &Node, _: &mut Root) -> Planned {
     let allowed = node.logind_after_kubelet.as_ref().map_err(Clone::clone)?.delay.value;
-    Ok(node.shutdown_grace().filter(|grace| grace.value <= allowed).map(|_| Plan {
+    Ok(node.shutdown_grace().filter(|grace| grace.value <= allowed).map(|_| FixPlan {
         summary: "have the kubelet take its lock".to_owned(),
-        then: Aftermath::of("shutdown-inhibitor", node),
+        follow_up: FollowUp::restart_kubelet(node),
         covers: Covers::All,
     }))
 }

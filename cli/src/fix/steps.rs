@@ -21,7 +21,7 @@ pub(super) async fn take(step: Step) -> Result<String> {
             manager::reload(&Bus::to_systemd().await?).await?;
             Ok("systemd was reloaded".to_owned())
         }
-        Step::StartPin => restart(PIN_UNIT).await.map(|()| format!("{PIN_UNIT} is active")),
+        Step::StartPinUnit => restart(PIN_UNIT).await.map(|()| format!("{PIN_UNIT} is active")),
         Step::ReloadLogind(expected) => {
             let bus = Bus::system().await?;
             logind::reload(&bus).await?;

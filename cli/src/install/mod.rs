@@ -1,17 +1,17 @@
 //! `cgward install` and `uninstall`: our handler in containerd's configuration.
 
+mod args;
+mod compact;
 mod handler;
-mod ledger;
 mod outcome;
 mod place;
 mod plan;
+mod removal;
 mod restart;
 mod shim;
 pub mod uninstall;
 mod users;
 mod validate;
-
-use std::path::PathBuf;
 
 use anyhow::Result;
 use cgward_node::Node;
@@ -19,61 +19,17 @@ use cgward_node::root::Root;
 use cgward_policy::config::Mode;
 use cgward_policy::finding::Status;
 
-use crate::Global;
-use crate::edit::{Change, Journal, Record};
+use crate::edit::{Change, Journal, Purpose, Record};
 use crate::exit::Exit;
-use crate::options::Target;
-use outcome::{Outcome, refusal};
+use crate::options::Global;
+pub use args::Args;
+use outcome::{Outcome, SERVED, refusal};
 use place::Form;
 use plan::Plan;
 use restart::Daemon;
 use shim::Shim;
 
 const ID: &str = "install";
-const SERVED: &str = "handler-served";
-
-#[derive(Debug, clap::Args)]
-#[command(after_help = "Each run describes the handler in full: one without --audit or \
-    --set-as-default takes back an earlier run's.")]
-pub struct Args {
-    /// The new handler's name, which a RuntimeClass refers to
-    #[arg(long, value_name = "NAME", default_value = handler::DEFAULT_NAME,
-          value_parser = handler::parse_name)]
-    handler: String,
-    /// The handler whose settings to copy [default: containerd's default handler]
-    #[arg(long, value_name = "NAME")]
-    from_handler: Option<String>,
-    /// Also run under it the pods that name no RuntimeClass
-    #[arg(long)]
-    set_as_default: bool,
-    /// Have the shim only record what it would repair or refuse
-    #[arg(long)]
-    audit: bool,
-    /// Restart containerd if need be, confirm that it serves the handler, and roll back if not
-    #[arg(long, conflicts_with_all = ["sysroot", "print"])]
-    restart: bool,
-    /// Show the changes, and make none
-    #[arg(long)]
-    dry_run: bool,
-    /// Print the handler as TOML, and change nothing
-    #[arg(long, conflicts_with_all = ["dry_run", "audit"])]
-    print: bool,
-    /// The shim's path on the node [default: beside this program]
-    #[arg(long, value_name = "PATH")]
-    shim: Option<PathBuf>,
-    #[command(flatten)]
-    target: Target,
-}
-
-impl Args {
-    fn source(&self) -> Option<&str> {
-        self.from_handler.as_deref()
-    }
-
-    fn writes(&self) -> bool {
-        !self.dry_run && !self.print
-    }
-}
 
 pub async fn run(args: Args, global: &Global) -> Result<Exit> {
     let mut outcome = Outcome::default();
@@ -105,8 +61,10 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
     }
     let changes = net_changes(&root, &plan)?;
     if args.writes() {
-        let receipt = shim.receipt(&root)?;
-        journal.apply(&receipt.purpose, &receipt.changes)?;
+        for step in &plan.steps {
+            compact::before_adding(&step.purpose, &node, &root, &mut journal)?;
+        }
+        journal.apply(&Purpose::ShimFiles, &shim.receipt(&root)?)?;
         let earlier = journal.records().len();
         let written = shim.copy(&root).and_then(|()| {
             plan.steps.iter().try_for_each(|step| journal.apply(&step.purpose, &step.changes))
@@ -158,14 +116,14 @@ fn is_pending(args: &Args, node: &Node, root: &Root, records: &[Record]) -> bool
         root.entry(&change.path).is_ok_and(|entry| entry == change.after)
             && (!is_served || edited().any(|(_, _, path)| *path == change.path))
     };
-    let last = records.last().filter(|last| ledger::handler_of(last) == Some(&args.handler));
+    let last = records.last().filter(|last| last.handler() == Some(&args.handler));
     last.is_some_and(|last| last.changes.iter().any(is_unloaded))
 }
 
 /// Whether containerd runs on anything but the planned handler.
 fn is_stale(args: &Args, node: &Node, plan: &Plan) -> bool {
     let (Some(api), Ok(config)) = (node.api(), &plan.next.containerd.config) else { return true };
-    let purpose = ledger::handler_purpose(&args.handler);
+    let purpose = Purpose::Handler(args.handler.clone());
     plan.steps.iter().any(|step| step.purpose == purpose)
         || !restart::agree(&api.handlers, &config.handlers, &args.handler)
 }
@@ -185,8 +143,8 @@ async fn confirm(args: &Args, daemon: &Daemon, plan: &Plan) -> Result<()> {
 fn roll_back(root: &Root, journal: &mut Journal, kept: usize) -> Result<()> {
     while let Some(record) = journal.records().get(kept..).and_then(<[_]>::last).cloned() {
         let mut staged = root.clone();
-        ledger::revert(&mut staged, &record)?;
-        journal.take_back(&record, &Change::between(root, &staged)?)?;
+        record.stage_undo(&mut staged)?;
+        journal.undo(&record, &Change::between(root, &staged)?)?;
     }
     Ok(())
 }

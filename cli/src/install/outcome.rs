@@ -1,16 +1,18 @@
 //! What a run of `install` or `uninstall` has to say.
 
-use std::path::Path;
-
 use cgward_node::source::Problem;
 use cgward_policy::finding::{Finding, Status};
 use serde::Serialize;
 
-use crate::edit::Change;
+use crate::doctor::verdict::of_problem;
+use crate::edit::{Change, Diff, EditedSince};
 use crate::exit::Exit;
 use crate::report::{Format, Report};
 
-/// A reason not to go on, which is the node's and not the command line's.
+/// The id of the finding that says whether containerd has loaded the change.
+pub const SERVED: &str = "handler-served";
+
+/// Something about the node that keeps the command from going on. Bad arguments are a `Misuse`.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
@@ -34,15 +36,9 @@ pub struct Outcome {
 #[derive(Serialize)]
 struct Extra {
     dry_run: bool,
-    changes: Vec<Shown>,
+    changes: Vec<Diff>,
     #[serde(skip_serializing_if = "Option::is_none")]
     toml: Option<String>,
-}
-
-#[derive(Serialize)]
-struct Shown {
-    path: String,
-    diff: String,
 }
 
 impl Outcome {
@@ -56,7 +52,7 @@ impl Outcome {
 
     /// States the command's main result, with the files that it concerns.
     pub fn conclude(&mut self, id: &str, message: String) {
-        let files = self.changes.iter().map(|change| name(&change.path)).collect();
+        let files = self.changes.iter().map(Change::name).collect();
         self.findings.push(Finding { files, ..Finding::new(id, Status::Pass, message) });
     }
 
@@ -73,13 +69,15 @@ impl Outcome {
             self.findings.push(if let Some(refusal) = error.downcast_ref::<Refusal>() {
                 finding(Status::Fail).with_remedy(&refusal.remedy)
             } else if let Some(problem) = error.downcast_ref::<Problem>() {
-                let status = if problem.is_fault { Status::Fail } else { Status::Unknown };
-                finding(status).with_remedy(&problem.remedy).with_file(name(&problem.origin.path))
+                Finding { id: id.to_owned(), ..*of_problem(problem) }
+            } else if error.is::<EditedSince>() {
+                finding(Status::Fail)
+                    .with_remedy("remove cgward's lines by hand, then run this again")
             } else {
                 return Err(error);
             });
         }
-        let shown = self.changes.iter().map(|c| Shown { path: name(&c.path), diff: c.diff() });
+        let shown = self.changes.iter().map(Change::diff);
         let extra = Extra { dry_run, changes: shown.collect(), toml: self.toml };
         Report::new(self.findings, extra).print(format, |report| {
             let diffs = report.extra.changes.iter().map(|change| format!("{}\n", change.diff));
@@ -87,8 +85,4 @@ impl Outcome {
             report.extra.toml.clone().unwrap_or_else(said)
         })
     }
-}
-
-fn name(path: &Path) -> String {
-    path.display().to_string()
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use cgward_node::Node;
 use cgward_node::containerd::{CRI_PLUGINS, Config, default_handler_keys, handler_keys};
+use cgward_node::layout::ConfigSource;
 use cgward_node::root::Root;
 use cgward_node::version::Version;
 
@@ -12,6 +13,8 @@ use super::handler::DEFAULT_NAME;
 use super::outcome::refusal;
 use crate::edit::toml;
 
+/// The files in here take effect only when the node boots.
+pub const EKS_DIRECTORY: &str = "/etc/eks";
 const BASE_TEMPLATE: &str = "{{ template \"base\" . }}\n";
 const NODE_CONFIG: &str =
     "apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:\n  containerd:\n    config: |\n";
@@ -45,7 +48,7 @@ pub struct Addition<'a> {
 
 /// Whether the distribution overwrites this file. k0s lets the operator take its root file over.
 pub fn is_generated(node: &Node, root: &Root, path: &Path) -> bool {
-    let is_taken_over = node.layout.name == "k0s"
+    let is_taken_over = node.layout.containerd_config_source == ConfigSource::K0sDropIns
         && path == node.containerd.config_path
         && root.read_lossy(path).ok().flatten().is_some_and(|t| !t.contains("k0s_managed=true"));
     node.layout.generator_of(path).is_some() && !is_taken_over
@@ -89,22 +92,33 @@ pub fn candidates(node: &Node, root: &Root, config: &Config, name: &str) -> Resu
         let message = format!("{} does not exist until {distribution} has started", main.display());
         return Err(refusal(message, "install on the started node"));
     }
-    let template = if format >= Some(3) { "config-v3.toml.tmpl" } else { "config.toml.tmpl" };
-    let (path, form, seed) = match distribution {
-        "k3s" | "RKE2" => (main.with_file_name(template), Form::Template, BASE_TEMPLATE),
-        "k0s" => (format!("/etc/k0s/containerd.d/{stem}.toml").into(), Form::Toml, seed.as_str()),
-        "MicroK8s" => (main.with_file_name("containerd-template.toml"), Form::Toml, ""),
-        _ => (format!("/etc/eks/nodeadm.d/{stem}.yaml").into(), Form::NodeConfig, ""),
+    let generator_input = |path, form, seed: &str| Place {
+        path,
+        form,
+        seed: seed.to_owned(),
+        rendered: Some(holder.clone()),
     };
-    let is_unusable = match form {
-        Form::NodeConfig => {
-            root.exists("/etc/eks/bootstrap.sh") && !root.exists("/usr/bin/nodeadm")
+    places.extend(match node.layout.containerd_config_source {
+        ConfigSource::Operator => None,
+        ConfigSource::RancherTemplate => {
+            let name = if format >= Some(3) { "config-v3.toml.tmpl" } else { "config.toml.tmpl" };
+            Some(generator_input(main.with_file_name(name), Form::Template, BASE_TEMPLATE))
         }
-        _ => distribution == "MicroK8s" && !root.exists(&path),
-    };
-    if !is_unusable {
-        places.push(Place { path, form, seed: seed.to_owned(), rendered: Some(holder.clone()) });
-    }
+        ConfigSource::K0sDropIns => {
+            let path = format!("/etc/k0s/containerd.d/{stem}.toml");
+            Some(generator_input(path.into(), Form::Toml, &seed))
+        }
+        ConfigSource::MicroK8sTemplate => {
+            let path = main.with_file_name("containerd-template.toml");
+            root.exists(&path).then(|| generator_input(path, Form::Toml, ""))
+        }
+        ConfigSource::Nodeadm => {
+            // Older EKS images are set up by a script, which reads no NodeConfig.
+            let is_older = root.exists("/etc/eks/bootstrap.sh") && !root.exists("/usr/bin/nodeadm");
+            let path = format!("{EKS_DIRECTORY}/nodeadm.d/{stem}.yaml");
+            (!is_older).then(|| generator_input(path.into(), Form::NodeConfig, ""))
+        }
+    });
     if places.is_empty() {
         let message =
             format!("{distribution} overwrites {} from an unknown source", main.display());

@@ -7,22 +7,20 @@ use anyhow::{Context, Result};
 use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
 use cgward_node::containerd::{Config, Handler, Handlers, handler_keys};
-use cgward_node::init::Init;
 use cgward_node::root::Root;
 use cgward_node::version::Version;
-use cgward_policy::Driver;
 use cgward_policy::config::Mode;
 
-use super::Args;
+use super::args::Args;
 use super::handler::{self, Draft};
-use super::ledger::{self, GROUNDWORK, SUPPORT};
 use super::outcome::refusal;
 use super::place::{self, Addition, Form, Place, is_generated};
-use crate::edit::{Change, Record, toml};
+use super::removal;
+use crate::edit::{Change, Purpose, Record, toml};
 
 /// Changes that make one record. After each step, containerd can start.
 pub struct Step {
-    pub purpose: String,
+    pub purpose: Purpose,
     pub changes: Vec<Change>,
 }
 
@@ -58,13 +56,13 @@ pub fn plan(
 ) -> Result<Plan> {
     let name = args.handler.as_str();
     let mut bare = root.clone();
-    ledger::strip(node, &mut bare, records, &[name])?;
+    removal::strip(node, &mut bare, records, &[name])?;
     let own = node.reread(&bare).containerd.config.ok().and_then(|config| {
         let origin = config.handlers.get(name)?.origin.clone();
         origin.filter(|origin| !is_generated(node, root, &origin.path))
     });
     let was_made_default =
-        own.is_none() && ledger::restore_default(node, &mut bare, records, &[name])?;
+        own.is_none() && removal::restore_default(node, &mut bare, records, &[name])?;
     if own.is_none() {
         unrender(node, &mut bare, name)?;
     }
@@ -75,7 +73,8 @@ pub fn plan(
     let default = if is_default { name } else { &config.handlers.default };
     let planner = Planner { args, node, root, records, base: &base, config, default };
 
-    let source = own.is_none().then(|| handler::source(&config.handlers, args.source()));
+    let source =
+        own.is_none().then(|| handler::source(&config.handlers, args.from_handler.as_deref()));
     let source = source.transpose()?;
     let drafts: Vec<Option<Draft>> = source.map_or(vec![None], |source| {
         let draft = |driver| Some(Draft::new(node, name, source, shim, driver));
@@ -116,8 +115,8 @@ fn unrender(node: &Node, root: &mut Root, name: &str) -> Result<()> {
     }
     for path in &config.files {
         if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, root, path)) {
-            let bare = ledger::without_handler(&text, name);
-            let bare = bare.and_then(|text| ledger::without_default(&text, name));
+            let bare = removal::without_handler(&text, name);
+            let bare = bare.and_then(|text| removal::without_default(&text, name));
             root.stage_text(path, bare.unwrap_or(text))?;
         }
     }
@@ -131,31 +130,31 @@ impl Planner<'_> {
         let addition = Addition { plugin, name, tables, as_default: self.args.set_as_default };
         let mut steps = Vec::new();
         let mut done = self.root.clone();
-        let mut step = |purpose: &str, next: &Root| {
-            let changes = ledger::real_changes(&done, next)?;
-            steps.push(Step { purpose: purpose.to_owned(), changes });
+        let mut step = |purpose: Purpose, next: &Root| {
+            let changes = Change::meaningful(&done, next)?;
+            steps.push(Step { purpose, changes });
             done = next.clone();
             anyhow::Ok(())
         };
 
         let mut staged = self.root.clone();
         self.stage_mode(&mut staged)?;
-        step(&ledger::audit_purpose(name), &staged)?;
+        step(Purpose::AuditMode(name.to_owned()), &staged)?;
         if let Some((path, options)) = draft.and_then(|draft| draft.options_file.as_ref()) {
             staged.stage_text(path, options.as_str())?;
-            step(SUPPORT, &staged)?;
+            step(Purpose::ShimFiles, &staged)?;
         }
         if draft.is_some() {
             self.stage_groundwork(&mut staged, place, plugin)?;
-            step(GROUNDWORK, &staged)?;
+            step(Purpose::Prerequisite, &staged)?;
         }
-        ledger::strip(self.node, &mut staged, self.records, &[name])?;
+        removal::strip(self.node, &mut staged, self.records, &[name])?;
         if draft.is_some() || addition.as_default {
             let text = staged.read_text(&place.path)?.unwrap_or_default();
             let Some(text) = place.with(&text, &addition) else { return Ok(None) };
             staged.stage_text(&place.path, text)?;
         }
-        step(&ledger::handler_purpose(name), &staged)?;
+        step(Purpose::Handler(name.to_owned()), &staged)?;
 
         if let Some(rendered) = place.rendered.as_ref().filter(|_| draft.is_some()) {
             unrender(self.node, &mut staged, name)?;
@@ -175,9 +174,9 @@ impl Planner<'_> {
     /// Sets the audit mode, or takes back an earlier run's.
     fn stage_mode(&self, root: &mut Root) -> Result<()> {
         if !self.args.audit {
-            let purpose = ledger::audit_purpose(&self.args.handler);
+            let purpose = Purpose::AuditMode(self.args.handler.clone());
             let mut earlier = self.records.iter().rev().filter(|record| record.purpose == purpose);
-            return earlier.try_for_each(|record| ledger::revert(root, record));
+            return earlier.try_for_each(|record| record.stage_undo(root));
         }
         if self.node.own_config.as_ref().map_err(Clone::clone)?.mode != Mode::Audit {
             let path = Path::new(CONFIG_PATH);
@@ -213,7 +212,8 @@ impl Planner<'_> {
         next.get(name).is_some_and(|ours| draft.is_none_or(|draft| draft.is(ours)))
             && next.default == self.default
             && others(next, &[name]) == others(before, &[name])
-            && (!may_tell || told(self.base, next) == told(self.base, before))
+            && (!may_tell
+                || self.base.driver_reported_for(next) == self.base.driver_reported_for(before))
     }
 }
 
@@ -221,10 +221,4 @@ impl Planner<'_> {
 pub fn others(handlers: &Handlers, names: &[&str]) -> Vec<(String, serde_json::Value)> {
     let others = handlers.all.iter().filter(|handler| !names.contains(&handler.name.as_str()));
     others.map(|handler| (handler.name.clone(), handler.settings.clone())).collect()
-}
-
-/// The driver that containerd 2 tells the kubelet.
-fn told(node: &Node, handlers: &Handlers) -> Driver {
-    let by_init = Driver::from_systemd_cgroup(node.init != Init::Other);
-    handlers.deciding().map_or(by_init, |handler| handler.driver)
 }

@@ -1,4 +1,4 @@
-//! What each of our records in the undo journal is for, and how to stage taking them back.
+//! Finds the handlers that `install` added, and stages their removal.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -12,43 +12,6 @@ use super::handler::marked_in;
 use super::outcome::refusal;
 use super::place::{self, is_generated};
 use crate::edit::{Change, Record, toml};
-
-/// What a file needed before it could take a handler. Others may come to rely on it.
-pub const GROUNDWORK: &str = "install/groundwork";
-/// Files that the shim reads, which stay for as long as it is in use.
-pub const SUPPORT: &str = "install/support";
-const HANDLER: &str = "install/handler/";
-
-pub fn handler_purpose(name: &str) -> String {
-    format!("{HANDLER}{name}")
-}
-
-pub fn audit_purpose(name: &str) -> String {
-    format!("{SUPPORT}/audit/{name}")
-}
-
-pub fn handler_of(record: &Record) -> Option<&str> {
-    record.purpose.strip_prefix(HANDLER)
-}
-
-/// Stages the files as they would be without a record.
-pub fn revert(root: &mut Root, record: &Record) -> Result<()> {
-    let owns = |keys: &[&str]| match keys {
-        ["plugins", _, "containerd", "runtimes", name] => {
-            record.purpose == GROUNDWORK || handler_of(record) == Some(name)
-        }
-        _ => false,
-    };
-    for change in &record.changes {
-        let path = root.resolve(&change.path)?;
-        let reverted = change.revert(&root.entry(&path)?, &owns).ok_or_else(|| {
-            let message = format!("what install wrote in {} has been edited", path.display());
-            refusal(message, "remove those lines by hand, then run this again")
-        })?;
-        root.stage(&path, reverted)?;
-    }
-    Ok(())
-}
 
 /// The files that may hold a handler of ours, and that are not generated.
 fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
@@ -67,13 +30,13 @@ pub fn installed(node: &Node, root: &Root, records: &[Record]) -> BTreeSet<Strin
     let paths = sources(node, root, super::handler::DEFAULT_NAME).into_iter().chain(files);
     let texts: Vec<String> = paths.filter_map(|path| root.read_lossy(path).ok()?).collect();
     let marked = texts.iter().flat_map(|text| marked_in(text));
-    records.iter().filter_map(handler_of).chain(marked).map(str::to_owned).collect()
+    records.iter().filter_map(Record::handler).chain(marked).map(str::to_owned).collect()
 }
 
 /// Stages the files without these handlers.
 pub fn strip(node: &Node, root: &mut Root, records: &[Record], names: &[&str]) -> Result<()> {
-    let is_wanted = |record: &&Record| handler_of(record).is_some_and(|name| names.contains(&name));
-    records.iter().rev().filter(is_wanted).try_for_each(|record| revert(root, record))?;
+    let is_wanted = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
+    records.iter().rev().filter(is_wanted).try_for_each(|record| record.stage_undo(root))?;
     // The journal does not follow a file that was copied here, or into a snap's next revision.
     for name in names {
         for path in sources(node, root, name) {
@@ -132,10 +95,14 @@ pub fn restore_default(
     let stays = |name: &str| {
         !gone.contains(&name) && handlers.is_ok_and(|handlers| handlers.get(name).is_some())
     };
-    let earlier_texts = records.iter().filter(|record| handler_of(record).is_some());
-    let earlier_texts = earlier_texts.flat_map(|record| &record.changes).filter_map(text_before);
-    let mut earlier = earlier_texts.filter_map(default_in).map(|(_, name)| name);
-    let earlier = earlier.find(|name| stays(name)).and_then(|name| toml::scalar(&name.into()));
+    let earlier_texts = records.iter().filter(|record| record.handler().is_some());
+    let mut earlier_texts =
+        earlier_texts.flat_map(|record| &record.changes).filter_map(text_before);
+    let spelling_if_it_stays = |text| {
+        let (plugin, _) = default_in(text).filter(|(_, name)| stays(name))?;
+        toml::spelling(text, &default_handler_keys(plugin))
+    };
+    let earlier = earlier_texts.find_map(spelling_if_it_stays);
 
     let mut has_restored = false;
     for path in sources(node, root, super::handler::DEFAULT_NAME) {
@@ -144,7 +111,7 @@ pub fn restore_default(
         if gone.contains(&name.as_str())
             || (handlers.is_ok() && !stays(&name) && was_ours(records, &name))
         {
-            let edited = match &earlier {
+            let edited = match earlier {
                 Some(earlier) => toml::set(&text, &default_handler_keys(plugin), earlier),
                 None => toml::remove(&text, &default_handler_keys(plugin)),
             };
@@ -164,21 +131,4 @@ fn was_ours(records: &[Record], name: &str) -> bool {
 fn text_before(change: &Change) -> Option<&str> {
     let Entry::File(bytes) = &change.before else { return None };
     str::from_utf8(bytes).ok()
-}
-
-/// What `next` has staged beyond `root`, apart from files that would only be rearranged.
-pub fn real_changes(root: &Root, next: &Root) -> Result<Vec<Change>> {
-    let says = |entry: &Entry| match entry {
-        Entry::File(bytes) => {
-            let text = str::from_utf8(bytes).ok()?;
-            // A template is not TOML, but its lines tell.
-            let mut lines: Vec<&str> = text.lines().collect();
-            lines.sort_unstable();
-            Some(toml::meaning(text).unwrap_or_else(|| lines.into()))
-        }
-        _ => None,
-    };
-    let mut changes = Change::between(root, next)?;
-    changes.retain(|c| says(&c.before).is_none_or(|before| Some(before) != says(&c.after)));
-    Ok(changes)
 }

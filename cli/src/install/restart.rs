@@ -8,6 +8,7 @@ use cgward_host::bus::{Bus, Object};
 use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
 use cgward_node::Node;
 use cgward_node::containerd::Handlers;
+use cgward_node::layout::ConfigSource;
 use cgward_node::live::{Api, ApiError};
 use cgward_node::root::Root;
 use cgward_node::socket;
@@ -16,8 +17,8 @@ use tokio::time::{Instant, sleep};
 
 use super::outcome::refusal;
 use super::place::is_generated;
-use crate::Global;
 use crate::fix::steps;
+use crate::options::Global;
 
 /// containerd reconnects to every shim before its CRI answers.
 const SERVE_DEADLINE: Duration = Duration::from_secs(120);
@@ -38,7 +39,7 @@ impl Daemon {
             unit: containerd.launch.unit.clone(),
             socket: global.address.clone().unwrap_or_else(|| containerd.socket(node.layout)),
             version: containerd.version,
-            restarts_itself: node.layout.name == "k0s"
+            restarts_itself: node.layout.containerd_config_source == ConfigSource::K0sDropIns
                 && is_generated(node, root, &containerd.config_path),
         }
     }

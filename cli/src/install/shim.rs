@@ -12,10 +12,8 @@ use cgward_node::root::{Root, file_name};
 use cgward_node::version::Version;
 
 use super::handler::honours_runtime_path;
-use super::ledger::SUPPORT;
 use super::outcome::refusal;
-use super::plan::Step;
-use crate::edit::{Change, sweep_beside};
+use crate::edit::{Change, remove_temporaries_beside};
 use crate::exit::Misuse;
 
 pub const USUAL_PATH: &str = "/usr/local/bin/containerd-shim-cgward-v2";
@@ -81,18 +79,18 @@ impl Shim {
         })
     }
 
-    /// The step that records the copy, which comes before the copy itself.
-    pub fn receipt(&self, root: &Root) -> Result<Step> {
+    /// The change that records the copy. It is made first, so a killed run leaves no unknown copy.
+    pub fn receipt(&self, root: &Root) -> Result<Vec<Change>> {
         let mut staged = root.clone();
         if self.copy_of.is_some() {
             staged.stage_text(Path::new(RECEIPT), format!("{USUAL_PATH}\n"))?;
         }
-        Ok(Step { purpose: SUPPORT.to_owned(), changes: Change::between(root, &staged)? })
+        Change::between(root, &staged)
     }
 
     pub fn copy(&self, root: &Root) -> Result<()> {
         let Some(source) = &self.copy_of else { return Ok(()) };
-        sweep_beside(root, &self.path);
+        remove_temporaries_beside(root, &self.path);
         let copied = fs::create_dir_all(self.path.with_file_name(""))
             .and_then(|()| fs::read(source))
             .and_then(|bytes| write_atomic(&self.path, &bytes, 0o755, Persistence::Synced));
@@ -109,7 +107,7 @@ pub fn is_copy(root: &Root) -> bool {
 
 pub fn remove_copy(root: &Root) -> Result<()> {
     let path = root.resolve_parent(Path::new(USUAL_PATH))?;
-    sweep_beside(root, &path);
+    remove_temporaries_beside(root, &path);
     if is_copy(root) && root.exists(&path) {
         fs::remove_file(root.on_host(&path))
             .with_context(|| format!("cannot remove {USUAL_PATH}"))?;

@@ -6,16 +6,14 @@ use cgward_node::containerd::Handlers;
 use cgward_node::root::Root;
 use cgward_policy::finding::Status;
 
-use super::ledger::{self, GROUNDWORK, SUPPORT, handler_of};
-use super::outcome::{Outcome, refusal};
-use super::place::is_generated;
+use super::outcome::{Outcome, SERVED, refusal};
+use super::place::{EKS_DIRECTORY, is_generated};
 use super::plan::others;
 use super::restart::Daemon;
-use super::{SERVED, handler, shim, users, validate};
-use crate::Global;
-use crate::edit::{Change, Journal, Record};
+use super::{handler, removal, shim, users, validate};
+use crate::edit::{Change, Journal, Purpose, Record, write_all};
 use crate::exit::Exit;
-use crate::options::Target;
+use crate::options::{Global, Target};
 
 const ID: &str = "uninstall";
 
@@ -63,14 +61,14 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     let mut journal = Journal::open(&root, !args.dry_run)?;
     let records = journal.records().to_vec();
     let node = args.target.observe(&root, global).await;
-    let installed = ledger::installed(&node, &root, &records);
+    let installed = removal::installed(&node, &root, &records);
     let is_wanted = |name: &&str| args.handler.as_deref().is_none_or(|wanted| wanted == *name);
     let names: Vec<&str> = installed.iter().map(String::as_str).filter(is_wanted).collect();
     let is_last = names.len() == installed.len();
 
     let (staged, spent) = plan(&node, &root, &records, &names, is_last)?;
     let next = node.reread(&staged);
-    let changes = ledger::real_changes(&root, &staged)?;
+    let changes = Change::meaningful(&root, &staged)?;
     let daemon = Daemon::of(&node, &root, global);
     let mut served = node.api().map(|api| api.handlers.clone());
     // After an earlier run without --restart, only containerd remembers the handler.
@@ -79,7 +77,7 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
         ours.all(|ours| stays(&next, &staged, &names, &ours.name, served))
     };
     let is_stale = served.as_ref().map_or(!changes.is_empty(), |served| !is_gone(served));
-    let waits_for_boot = changes.iter().any(|change| change.path.starts_with("/etc/eks"));
+    let waits_for_boot = changes.iter().any(|change| change.path.starts_with(EKS_DIRECTORY));
     let must_restart = args.restart && is_stale && !waits_for_boot;
     // A file that was broken already is no reason to keep our part of it.
     if root.is_live() && !changes.is_empty() && node.api().is_some() && next.configured().is_some()
@@ -105,7 +103,7 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
             }
         }
         // Forgotten last: taking a record back twice does no harm, so a killed run can be repeated.
-        spent.iter().try_for_each(|record| journal.take_back(record, &[]))?;
+        spent.iter().try_for_each(|record| journal.forget(record))?;
     } else if must_restart {
         served = None;
     }
@@ -152,16 +150,16 @@ fn plan<'a>(
     is_last: bool,
 ) -> Result<(Root, Vec<&'a Record>)> {
     let mut staged = root.clone();
-    ledger::strip(node, &mut staged, records, names)?;
-    ledger::restore_default(node, &mut staged, records, names)?;
-    let is_named = |record: &&Record| handler_of(record).is_some_and(|name| names.contains(&name));
+    removal::strip(node, &mut staged, records, names)?;
+    removal::restore_default(node, &mut staged, records, names)?;
+    let is_named = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
     let mut spent: Vec<&Record> = records.iter().rev().filter(is_named).collect();
 
     let remaining = |node: &Node| node.configured().map(|setup| others(setup.handlers, names));
     let before = remaining(node);
-    for record in records.iter().rev().filter(|record| record.purpose == GROUNDWORK) {
+    for record in records.iter().rev().filter(|record| record.purpose == Purpose::Prerequisite) {
         let mut bare = staged.clone();
-        let is_unneeded = ledger::revert(&mut bare, record).is_ok()
+        let is_unneeded = record.stage_undo(&mut bare).is_ok()
             && before.as_ref().is_none_or(|_| remaining(&node.reread(&bare)) == before);
         if is_unneeded {
             staged = bare;
@@ -189,10 +187,11 @@ fn remove_support(
     journal: &mut Journal,
     outcome: &mut Outcome,
 ) -> Result<()> {
-    let records = journal.records().iter().rev().filter(|r| r.purpose.starts_with(SUPPORT));
-    let records: Vec<Record> = records.cloned().collect();
+    let is_for_shim = |r: &&Record| matches!(r.purpose, Purpose::ShimFiles | Purpose::AuditMode(_));
+    let records: Vec<Record> =
+        journal.records().iter().rev().filter(is_for_shim).cloned().collect();
     let mut staged = root.clone();
-    records.iter().try_for_each(|record| ledger::revert(&mut staged, record))?;
+    records.iter().try_for_each(|record| record.stage_undo(&mut staged))?;
     let changes = Change::between(root, &staged)?;
     if shim::is_copy(root) {
         let would = if args.dry_run { "would be " } else { "" };
@@ -201,19 +200,8 @@ fn remove_support(
     if !args.dry_run {
         shim::remove_copy(root)?;
         write_all(root, &changes)?;
-        records.iter().try_for_each(|record| journal.take_back(record, &[]))?;
+        records.iter().try_for_each(|record| journal.forget(record))?;
     }
     outcome.changes.extend(changes);
-    Ok(())
-}
-
-/// Makes all of the changes or none.
-fn write_all(root: &Root, changes: &[Change]) -> Result<()> {
-    for (done, change) in changes.iter().enumerate() {
-        if let Err(error) = change.write(root) {
-            changes.iter().take(done).rev().try_for_each(|c| c.reversed().write(root))?;
-            return Err(error);
-        }
-    }
     Ok(())
 }

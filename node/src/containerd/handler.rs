@@ -63,6 +63,11 @@ impl Handler {
         self.is_runc() || self.is_ours()
     }
 
+    /// Whether it is known to use another driver than this one.
+    pub fn disagrees_with(&self, driver: Driver) -> bool {
+        self.has_driver() && self.options_problem.is_none() && self.driver != driver
+    }
+
     /// Whether it takes runc's options, `SystemdCgroup` among them.
     pub fn is_runc(&self) -> bool {
         matches!(self.runtime_type.as_str(), RUNC_TYPE | "io.containerd.runc.v1")

@@ -112,7 +112,7 @@ fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Laun
         }
         FlagFiles::Rancher(path) => flags.extend(rancher_flags(root, path, &mut launch)?),
     }
-    let is_present = !flags.is_empty() || !layout.bundle_word.is_empty();
+    let is_present = !flags.is_empty() || layout.bundles_daemons();
     launch.arguments = ["kubelet".to_owned()].into_iter().chain(flags).collect();
     launch.arguments.retain(|_| is_present);
     Ok(launch)

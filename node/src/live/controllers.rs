@@ -69,10 +69,11 @@ fn withheld_v2(root: &Root, controller: &str, tree: &Tree, kubelet: &str) -> Opt
             },
         ));
     }
-    let mut above_kubelet = Path::new(kubelet).ancestors().filter_map(Path::to_str);
+    let above_kubelet = Path::new(kubelet).ancestors().filter_map(Path::to_str);
     let is_user_service =
         |path: &&str| path.rsplit('/').next().is_some_and(|n| n.starts_with("user@"));
-    if let Some(service) = above_kubelet.find(is_user_service) {
+    // The outermost one is systemd's. The user can give any name to the cgroups below it.
+    if let Some(service) = above_kubelet.filter(is_user_service).last() {
         let name = service.rsplit('/').next().unwrap_or_default();
         return lacks(service).then(|| Withheld::UserService(name.to_owned()));
     }
@@ -186,13 +187,13 @@ pub fn realtime(root: &Root) -> Realtime {
     }
     let blocker = |pid: i32| {
         let cgroup = systemd_cgroup(&read(&format!("/proc/{pid}/cgroup"))?).to_owned();
-        let threads = pids(&format!("/proc/{pid}/task")).filter(|_| cgroup != "/");
+        let threads = pids(Path::new(&format!("/proc/{pid}/task"))).filter(|_| cgroup != "/");
         let thread = threads
             .filter_map(|tid| Stat::from_file(format!("/proc/{pid}/task/{tid}/stat")).ok())
             .find(|stat| stat.policy.is_some_and(|policy| REALTIME_POLICIES.contains(&policy)))?;
         Some((thread.comm, pid, cgroup))
     };
-    Realtime { is_grouped, blockers: pids("/proc").filter_map(blocker).collect() }
+    Realtime { is_grouped, blockers: pids(Path::new("/proc")).filter_map(blocker).collect() }
 }
 
 #[cfg(test)]

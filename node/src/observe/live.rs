@@ -1,7 +1,7 @@
 //! Asks a running node what its files cannot tell.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cgward_host::bus::Bus;
@@ -10,6 +10,8 @@ use cgward_host::logind;
 use cgward_policy::CgroupVersion;
 use cgward_proto::grpc::Channel;
 
+use crate::containerd::Handler;
+use crate::kubelet::Kubelet;
 use crate::launch::Launch;
 use crate::live::controllers::{self, Realtime};
 use crate::live::{Live, Observed, PIN_UNIT, leftovers};
@@ -26,7 +28,9 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
     let tree = node.tree();
     let mounts = Mounts::live().map_err(|error| format!("cannot find the cgroups: {error}"));
     let kubelet = node.kubelet.as_ref().and_then(|kubelet| kubelet.launch.process.as_ref());
-    let kubelet_cgroup = kubelet.map_or("/", |process| &process.cgroup);
+    // A rootless kubelet needs root to delegate controllers to it, so it is looked at through sudo.
+    let callers = if kubelet.is_none() { Process::of_sudo_caller() } else { Vec::new() };
+    let kubelet_cgroup = kubelet.or(Kubelet::process(&callers)).map_or("/", |it| &it.cgroup);
     let cgroup_version = mounts.clone().map(Mounts::version);
     let is_v2 = cgroup_version == Ok(CgroupVersion::V2);
 
@@ -72,8 +76,9 @@ fn text(error: impl ToString) -> String {
 
 async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
     let mut versions = BTreeMap::new();
-    let handlers = node.running().map(|setup| &setup.handlers.all);
-    for runtime in handlers.into_iter().flatten().filter_map(|handler| handler.runtime()) {
+    // Whoever serves the socket can name any program, so a path counts only if the files name it.
+    let written = node.containerd.config.iter().flat_map(|config| &config.handlers.all);
+    for runtime in written.filter_map(Handler::runtime).chain([Path::new("runc")]) {
         if file_name(runtime) == "runc"
             && !versions.contains_key(runtime)
             && let Some(Some(program)) = node.programs.get(runtime)
@@ -93,8 +98,13 @@ fn edited(node: &Node, root: &Root) -> Vec<(&'static str, String, PathBuf)> {
             // A time in the future is the mark of a wrong clock, not of an edit.
             written.is_some_and(|at| at > process.started + CLOCK_SLACK && at.elapsed().is_ok())
         };
-        // Resource settings from `systemctl set-property` apply at once.
-        let needs_restart = |path: &&PathBuf| !path.to_string_lossy().contains("/system.control/");
+        // `systemctl set-property` applies at once, and every reload reruns the generators.
+        let is_systemds = |part: &str| part == "system.control" || part.starts_with("generator");
+        let needs_restart = |path: &&PathBuf| {
+            let below =
+                ["/etc/systemd", "/run/systemd"].iter().find_map(|top| path.strip_prefix(top).ok());
+            !below.and_then(|below| below.iter().next()?.to_str()).is_some_and(is_systemds)
+        };
         let files = configs.iter().chain(&launch.files).filter(needs_restart);
         let files = files.filter(|path| !node.layout.rewrites_at_start(path)).filter(is_newer);
         files.map(|path| (name, launch.unit.clone(), path.clone())).collect()

@@ -42,7 +42,7 @@ impl Node {
         }
         let packaged = |names| Version::of_package(root, names);
         let layout = Layout::detect(root, None);
-        let bundled = !layout.bundle_word.is_empty();
+        let bundled = layout.bundles_daemons();
         let of =
             |given: Option<Version>, names| given.or_else(|| packaged(names).filter(|_| !bundled));
         let version = of(hints.kubelet_version, &["kubelet"][..]);

@@ -6,4 +6,5 @@ mod fix;
 mod layouts;
 mod our_handler;
 mod scale;
+mod sudo;
 mod sysroot;

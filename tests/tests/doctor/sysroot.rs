@@ -29,17 +29,16 @@ pub fn handler(name: &str, options: &str) -> String {
 
 impl Sysroot {
     pub fn of(fixture: &str) -> Self {
-        let directory = tempfile::tempdir().unwrap();
+        Self(tempfile::tempdir().unwrap()).with(fixture)
+    }
+
+    /// Copies another fixture's files over these.
+    pub fn with(self, fixture: &str) -> Self {
         let source = format!("{}/fixtures/{fixture}/.", env!("CARGO_MANIFEST_DIR"));
         assert!(
-            Command::new("cp")
-                .args(["-r", &source])
-                .arg(directory.path())
-                .status()
-                .unwrap()
-                .success()
+            Command::new("cp").args(["-r", &source]).arg(self.0.path()).status().unwrap().success()
         );
-        Self(directory)
+        self
     }
 
     pub fn kubeadm() -> Self {

@@ -1,6 +1,7 @@
 //! `cgward install` and `cgward uninstall`, on fixtures under `--sysroot`.
 
 mod handler;
+mod journal;
 mod places;
 mod refusals;
 mod removal;

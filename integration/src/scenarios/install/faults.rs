@@ -75,7 +75,7 @@ fn kill_at(t: &Trial, nth: u32, arguments: &str) -> Result<bool> {
 fn killed(t: &Trial) -> Result<()> {
     const INSTALL: &str = "install --set-as-default --audit";
     remove_lab_handlers(t)?;
-    t.sh("systemctl restart containerd; mkdir /var/lib/cgward")?;
+    t.sh("systemctl restart containerd")?;
     t.wait_for_containerd()?;
     let (before, original) = (files(t)?, t.read(CONFIG)?);
     cgward(t, INSTALL, 0, &[])?;

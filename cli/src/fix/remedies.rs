@@ -1,0 +1,40 @@
+//! The checks that `fix` has a remedy for.
+
+use cgward_node::Node;
+use cgward_node::root::Root;
+
+use super::plan::{FollowUp, Planned};
+use super::{controllers, driver, shutdown};
+
+#[derive(Clone, Copy)]
+pub struct Remedy {
+    /// Stages the changes on the root.
+    pub plan: fn(&Node, &mut Root) -> Planned,
+    pub after_undo: fn(&Node) -> FollowUp,
+}
+
+pub fn for_check(id: &str) -> Option<Remedy> {
+    let remedy = |plan, after_undo| Some(Remedy { plan, after_undo });
+    match id {
+        "driver-init-system" => remedy(driver::match_init_system, FollowUp::restart_both),
+        "driver-agreement" => remedy(driver::match_kubelet, FollowUp::restart_containerd),
+        "controllers-available" => remedy(controllers::enable, FollowUp::reload_systemd),
+        "controllers-pinned" => remedy(controllers::pin, FollowUp::nothing),
+        "shutdown-delay" => remedy(shutdown::raise_delay, FollowUp::reload_logind),
+        "shutdown-inhibitor" => remedy(shutdown::retake_lock, FollowUp::restart_kubelet),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_says_which_checks_have_a_remedy() {
+        let sections = include_str!("../../../docs/doctor.md").split("\n### `").skip(1);
+        for (id, text) in sections.map(|section| section.split_once('`').unwrap()) {
+            assert_eq!(text.contains("**`fix`**"), for_check(id).is_some(), "{id}");
+        }
+    }
+}
