@@ -18,7 +18,7 @@ const DROP_IN: &str = "/etc/containerd/conf.d/a.toml";
 const VERSIONS: [Version; 4] =
     [Version(1, 6, 20), Version(1, 7, 24), Version(2, 0, 0), Version(2, 3, 4)];
 
-/// A zero byte parts the root file from a drop-in.
+/// A zero byte separates the root file from a drop-in.
 pub fn fuzz(input: &[u8]) {
     let _ = grpc::unframe::<StatusResponse>(input);
     let version = VERSIONS[input.len() % VERSIONS.len()];

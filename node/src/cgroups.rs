@@ -1,4 +1,4 @@
-//! The kubelet's cgroup trees, and the slices above them that systemd withholds controllers from.
+//! The kubelet's `kubepods` cgroup trees, and the controllers that systemd disables above them.
 
 use std::path::{Path, PathBuf};
 
@@ -6,14 +6,14 @@ use cgward_policy::Driver;
 
 use crate::drop_ins::Section;
 use crate::root::{Root, file_name};
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
 pub const ROOT_SLICE: &str = "-.slice";
 
-/// Where one driver puts pods.
+/// The `kubepods` cgroup of one driver, with the pods below it.
 #[derive(Clone, Debug)]
-pub struct Tree {
+pub struct KubepodsTree {
     pub driver: Driver,
     /// The cgroups from the top down to `kubepods`, as directory names.
     pub names: Vec<String>,
@@ -21,7 +21,7 @@ pub struct Tree {
     pub running_pods: usize,
 }
 
-impl Tree {
+impl KubepodsTree {
     pub fn read(root: &Root, driver: Driver, cgroup_root: &str) -> Self {
         let names = names(driver, cgroup_root);
         let mut tree = Self { driver, names, exists: false, running_pods: 0 };
@@ -43,7 +43,7 @@ impl Tree {
         format!("/{}", self.names.join("/"))
     }
 
-    /// The slice that holds the tree. A cgroupfs tree hangs off the root, outside any other.
+    /// The slice that contains the tree. A cgroupfs tree is directly below the root slice.
     pub fn parent_slice(&self) -> &str {
         let parent = self.names.iter().rev().nth(1).filter(|_| self.driver == Driver::Systemd);
         parent.map_or(ROOT_SLICE, String::as_str)
@@ -75,7 +75,7 @@ fn names(driver: Driver, cgroup_root: &str) -> Vec<String> {
 }
 
 fn children(root: &Root, cgroup: &Path) -> impl Iterator<Item = PathBuf> {
-    // Control files have a dot in their names, which spares looking at each.
+    // Control files have a dot in their names, so most entries need no `stat`.
     let could_be_cgroup = |path: &PathBuf| {
         path.extension().is_none_or(|extension| extension == "slice" || extension == "scope")
     };
@@ -91,25 +91,32 @@ fn is_populated(root: &Root, pod: &Path) -> bool {
     }
 }
 
-/// A slice's `DisableControllers`, entry by entry.
+/// One controller in a slice's `DisableControllers`.
 #[derive(Clone, Debug)]
-pub struct Veto {
+pub struct DisabledController {
     pub slice: String,
     pub controller: String,
     pub origin: Origin,
 }
 
-pub fn vetoes(root: &Root, tree: &Tree) -> Result<Vec<Veto>, Problem> {
-    let mut vetoes = Vec::new();
+pub fn disabled_controllers(
+    root: &Root,
+    tree: &KubepodsTree,
+) -> Result<Vec<DisabledController>, FileProblem> {
+    let mut disabled_controllers = Vec::new();
     for slice in tree.slices() {
         for setting in Section::of_unit(root, &slice, "Slice")?.list("DisableControllers") {
-            // systemd takes quotes here for part of a name.
-            vetoes.extend(setting.value.split_whitespace().map(str::to_owned).map(|controller| {
-                Veto { slice: slice.clone(), controller, origin: setting.origin.clone() }
-            }));
+            // systemd does not unquote this setting, so a quoted name matches no controller.
+            disabled_controllers.extend(setting.value.split_whitespace().map(str::to_owned).map(
+                |controller| DisabledController {
+                    slice: slice.clone(),
+                    controller,
+                    origin: setting.origin.clone(),
+                },
+            ));
         }
     }
-    Ok(vetoes)
+    Ok(disabled_controllers)
 }
 
 #[cfg(test)]

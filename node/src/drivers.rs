@@ -4,20 +4,20 @@ use std::fmt;
 
 use cgward_policy::Driver;
 
-use crate::cgroups::Tree;
+use crate::cgroups::KubepodsTree;
 use crate::containerd::{Handler, Handlers};
 use crate::init::Init;
 use crate::layout::FlagFiles;
 use crate::node::Node;
 use crate::source::{Origin, Source};
 
-/// The two sides as they run now, or as their files would start them.
+/// The drivers of containerd and the kubelet: as they run now, or as their files would start them.
 #[derive(Clone, Debug)]
-pub struct Setup<'a> {
+pub struct DriverSetup<'a> {
     pub handlers: &'a Handlers,
-    /// What containerd tells a kubelet that asks.
-    pub told: Option<Driver>,
-    /// `None` without a kubelet whose settings could be read.
+    /// The driver that containerd reports to a kubelet that asks.
+    pub reported_driver: Option<Driver>,
+    /// `None` if there is no kubelet, or if its settings could not be read.
     pub kubelet: Option<KubeletDriver>,
 }
 
@@ -29,20 +29,23 @@ pub struct KubeletDriver {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Evidence {
-    /// containerd's answer, with the handler that decides it and where.
+    /// containerd reported it. This holds the name of the handler that decides, and where it is
+    /// set.
     Runtime(Option<(String, Option<Origin>)>),
-    /// k3s and RKE2 choose for both sides, and before 1.32 write the kubelet's down nowhere.
+    /// k3s and RKE2 choose the driver for both daemons. Before 1.32, they write the kubelet's to no
+    /// file.
     Distribution,
     Setting(Source),
-    /// The only pod tree there is, made before a file or containerd's answer changed.
-    Tree(String),
+    /// The path of the only `kubepods` tree, which the kubelet made before its settings or
+    /// containerd's answer changed.
+    ExistingTree(String),
 }
 
 impl Evidence {
     pub fn origin(&self) -> Option<&Origin> {
         match self {
             Self::Runtime(handler) => handler.as_ref()?.1.as_ref(),
-            Self::Distribution | Self::Tree(_) => None,
+            Self::Distribution | Self::ExistingTree(_) => None,
             Self::Setting(source) => source.origin(),
         }
     }
@@ -58,39 +61,40 @@ impl fmt::Display for Evidence {
             }
             Self::Distribution => f.write_str("the distribution's choice for both sides"),
             Self::Setting(source) => source.fmt(f),
-            Self::Tree(path) => write!(f, "it made {path} before its settings changed"),
+            Self::ExistingTree(path) => write!(f, "it made {path} before its settings changed"),
         }
     }
 }
 
 impl Node {
-    /// What the files say: the node after its daemons' next start.
-    pub fn configured(&self) -> Option<Setup<'_>> {
+    /// The drivers that the daemons will have after their next start, according to their files.
+    pub fn configured(&self) -> Option<DriverSetup<'_>> {
         let handlers = &self.containerd.config.as_ref().ok()?.handlers;
-        let told = self.driver_reported_for(handlers);
-        Some(self.setup(handlers, self.containerd.names_a_driver().then_some(told)))
+        let reported_driver = self.driver_reported_for(handlers);
+        Some(self.setup(handlers, self.containerd.reports_a_driver().then_some(reported_driver)))
     }
 
     /// The driver that containerd 2 would report to the kubelet if it had these handlers.
     pub fn driver_reported_for(&self, handlers: &Handlers) -> Driver {
         let by_init = Driver::from_systemd_cgroup(self.init != Init::Other);
-        handlers.deciding().map_or(by_init, |handler| handler.driver)
+        handlers.deciding_driver().map_or(by_init, |handler| handler.driver)
     }
 
-    /// What containerd has loaded, where it could be asked; else what the files say.
-    pub fn running(&self) -> Option<Setup<'_>> {
+    /// The drivers in use now if containerd could be asked, or else those in the files.
+    pub fn running(&self) -> Option<DriverSetup<'_>> {
         let Some(api) = self.api() else { return self.configured() };
-        let mut setup = self.setup(&api.handlers, api.told);
+        let mut setup = self.setup(&api.handlers, api.reported_driver);
         if let Some(KubeletDriver { driver, evidence }) = &mut setup.kubelet
             && let Some(tree) = self.tree_made_earlier(evidence).filter(|t| t.driver != *driver)
         {
-            (*driver, *evidence) = (tree.driver, Evidence::Tree(tree.path()));
+            (*driver, *evidence) = (tree.driver, Evidence::ExistingTree(tree.path()));
         }
         Some(setup)
     }
 
-    /// The kubelet chooses once, so one that is older than its evidence may have chosen otherwise.
-    fn tree_made_earlier(&self, evidence: &Evidence) -> Option<&Tree> {
+    /// The kubelet chooses its driver when it starts. If the evidence has changed since then, the
+    /// tree that the kubelet made shows what it really chose.
+    fn tree_made_earlier(&self, evidence: &Evidence) -> Option<&KubepodsTree> {
         let kubelet = self.kubelet.as_ref()?.launch.process.as_ref()?;
         let is_older = match evidence {
             Evidence::Runtime(_) => {
@@ -98,44 +102,61 @@ impl Node {
             }
             _ => {
                 let files = &self.settings()?.files;
-                self.live.as_ref()?.edited.iter().any(|(_, _, path)| files.contains(path))
+                self.live.as_ref()?.edited.iter().any(|file| files.contains(&file.path))
             }
         };
-        let mut existing = self.trees.iter().filter(|tree| tree.exists);
+        let mut existing = self.kubepods_trees.iter().filter(|tree| tree.exists);
         existing.next().filter(|_| is_older && existing.next().is_none())
     }
 
-    /// The tree that the kubelet's driver fills. Without a kubelet, the one that the node's would.
-    pub fn tree(&self) -> &Tree {
-        let [cgroupfs, systemd] = &self.trees;
+    /// The tree in which the kubelet puts pods. Without a kubelet, the one that suits the init
+    /// system.
+    pub fn kubepods_tree(&self) -> &KubepodsTree {
+        let [cgroupfs, systemd] = &self.kubepods_trees;
         let driver = self.running().and_then(|setup| setup.kubelet).map(|kubelet| kubelet.driver);
         let is_systemd = driver.map_or(self.init.is_systemd(), |driver| driver == Driver::Systemd);
         if is_systemd { systemd } else { cgroupfs }
     }
 
-    /// The files' version of a handler, if it has the same driver.
+    /// A loaded handler as the files define it, unless they now give it another driver.
     pub fn as_written(&self, handler: &Handler) -> Option<&Handler> {
         let written = self.containerd.config.as_ref().ok()?.handlers.get(&handler.name)?;
         (written.driver == handler.driver).then_some(written)
     }
 
-    fn setup<'a>(&self, handlers: &'a Handlers, told: Option<Driver>) -> Setup<'a> {
-        Setup { handlers, told, kubelet: self.kubelet_driver(handlers, told) }
+    fn setup<'a>(
+        &self,
+        handlers: &'a Handlers,
+        reported_driver: Option<Driver>,
+    ) -> DriverSetup<'a> {
+        DriverSetup {
+            handlers,
+            reported_driver,
+            kubelet: self.kubelet_driver(handlers, reported_driver),
+        }
     }
 
-    fn kubelet_driver(&self, handlers: &Handlers, told: Option<Driver>) -> Option<KubeletDriver> {
+    fn kubelet_driver(
+        &self,
+        handlers: &Handlers,
+        reported_driver: Option<Driver>,
+    ) -> Option<KubeletDriver> {
         let (kubelet, settings) = (self.kubelet.as_ref()?, self.settings()?);
-        let is_paired = matches!(self.layout.kubelet_flags, FlagFiles::Rancher(_))
+        let is_chosen_by_distribution = matches!(self.layout.kubelet_flags, FlagFiles::Rancher(_))
             && kubelet.launch.process.as_ref().is_none_or(|process| process.name() != "kubelet");
-        let (driver, evidence) = if let Some(told) = told.filter(|_| kubelet.asks_runtime(settings))
+        let (driver, evidence) = if let Some(reported_driver) =
+            reported_driver.filter(|_| kubelet.asks_runtime(settings))
         {
-            let deciding = handlers.deciding().map(|handler| {
-                (handler.name.clone(), self.as_written(handler).and_then(Handler::place).cloned())
+            let deciding = handlers.deciding_driver().map(|handler| {
+                (
+                    handler.name.clone(),
+                    self.as_written(handler).and_then(Handler::driver_place).cloned(),
+                )
             });
-            (told, Evidence::Runtime(deciding))
+            (reported_driver, Evidence::Runtime(deciding))
         } else if let Some(chosen) = &settings.driver {
             (chosen.value, Evidence::Setting(chosen.source.clone()))
-        } else if let Some(handler) = handlers.get("runc").filter(|_| is_paired) {
+        } else if let Some(handler) = handlers.get("runc").filter(|_| is_chosen_by_distribution) {
             (handler.driver, Evidence::Distribution)
         } else {
             (Driver::Cgroupfs, Evidence::Setting(Source::Default))
@@ -143,9 +164,9 @@ impl Node {
         Some(KubeletDriver { driver, evidence })
     }
 
-    /// Whether pods run, or may run for all that we can see; with a name, those of one handler.
+    /// Whether pods run, or cannot be ruled out. Given a handler's name, only its pods count.
     pub fn may_run_pods(&self, handler: Option<&str>) -> bool {
-        let in_trees = self.trees.iter().any(|tree| tree.running_pods > 0);
+        let in_trees = self.kubepods_trees.iter().any(|tree| tree.running_pods > 0);
         match (self.api(), handler) {
             (Some(api), Some(handler)) => api.pods.contains_key(handler),
             (Some(api), None) => !api.pods.is_empty() || in_trees,
@@ -153,21 +174,23 @@ impl Node {
         }
     }
 
-    /// Why changing the files from this node's to `next`'s would switch a driver under running pods.
+    /// The reason to refuse a change from this node's files to `next`'s, if it would switch a
+    /// driver under running pods.
     pub fn switch_under_pods(&self, next: &Self) -> Option<String> {
         let before = self.switches_to(&self.configured()?);
         self.switches_to(&next.configured()?).into_iter().find(|switch| !before.contains(switch))
     }
 
-    /// Why restarting the daemons on their present files would.
+    /// The reason to refuse a restart, if the present files would switch a driver under running
+    /// pods.
     pub fn restart_under_pods(&self) -> Option<String> {
         self.switches_to(&self.configured()?).into_iter().next()
     }
 
-    fn switches_to(&self, next: &Setup<'_>) -> Vec<String> {
+    fn switches_to(&self, next: &DriverSetup<'_>) -> Vec<String> {
         let Some(now) = self.running() else { return Vec::new() };
-        let driver = |setup: &Setup<'_>| setup.kubelet.as_ref().map(|kubelet| kubelet.driver);
-        let populated = self.trees.iter().find(|tree| tree.running_pods > 0);
+        let driver = |setup: &DriverSetup<'_>| setup.kubelet.as_ref().map(|kubelet| kubelet.driver);
+        let populated = self.kubepods_trees.iter().find(|tree| tree.running_pods > 0);
         let in_use = populated.map(|tree| tree.driver).or(driver(&now));
         let is_switched = driver(next).is_some_and(|next| Some(next) != in_use);
         let kubelet = (is_switched && self.may_run_pods(None)).then(|| "the kubelet".to_owned());

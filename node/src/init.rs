@@ -9,7 +9,7 @@ use crate::root::{Root, file_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Init {
-    /// With its version, if known.
+    /// systemd, with its version if that is known.
     Systemd(Option<u32>),
     Other,
     /// The files under a sysroot do not say.
@@ -27,7 +27,8 @@ impl Init {
         }
     }
 
-    /// Other init systems often have systemd's directories about, so those count last.
+    /// Nodes with another init system often have systemd's directories too, so those are checked
+    /// last.
     fn installed(root: &Root) -> Self {
         let any = |paths: &[&str]| paths.iter().any(|path| root.exists(path));
         let init = root.resolve(Path::new("/sbin/init")).unwrap_or_default();

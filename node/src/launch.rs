@@ -1,4 +1,4 @@
-//! How a daemon is started: as it runs now, else as its service would start it.
+//! A daemon's command line: that of its process, or else the one that its service would run.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,13 +8,14 @@ use cgward_policy::systemd_syntax::lines;
 use crate::drop_ins::Section;
 use crate::process::Process;
 use crate::root::{Root, file_name};
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 
 pub type Environment = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
-    /// The command line, the program first. Empty where nothing says how it starts.
+    /// The command line, starting with the program. Empty if neither a process nor a service has
+    /// one.
     pub arguments: Vec<String>,
     /// The files that the command line is built from.
     pub files: Vec<PathBuf>,
@@ -24,14 +25,19 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// A service's files matter only while no process is there to ask.
-    pub fn find(root: &Root, process: Option<&Process>, units: &[&str]) -> Result<Self, Problem> {
+    /// Takes the arguments from the process if there is one, or else from the first of `units` that
+    /// is in use.
+    pub fn find(
+        root: &Root,
+        process: Option<&Process>,
+        units: &[&str],
+    ) -> Result<Self, FileProblem> {
         let is_enabled = |unit: &&str| {
             root.exists(format!("/etc/systemd/system/multi-user.target.wants/{unit}"))
         };
         let is_local = |unit: &&str| root.exists(format!("/etc/systemd/system/{unit}"));
         let usual = || units.iter().copied();
-        // A daemon started by hand sits in some other service, which is not ours to restart.
+        // A daemon that was started by hand runs in some other service, which we must not restart.
         let running = process.and_then(|process| {
             process.unit().filter(|unit| units.contains(unit) || unit.contains(&process.name()))
         });
@@ -49,7 +55,7 @@ impl Launch {
         })
     }
 
-    pub fn of_service(root: &Root, unit: &str) -> Result<Self, Problem> {
+    pub fn of_service(root: &Root, unit: &str) -> Result<Self, FileProblem> {
         let service = Section::of_unit(root, unit, "Service")?;
         if let Some(problem) = service.broken {
             return Err(problem);
@@ -103,7 +109,8 @@ impl Launch {
         })
     }
 
-    /// A flag that names a file. A service starts in the root directory.
+    /// The path that a flag names. A relative one is resolved against the process's working
+    /// directory, or else against `/`, where services start.
     pub fn path(&self, names: &[&str]) -> Option<PathBuf> {
         let path = self.flag(names).filter(|path| !path.is_empty())?;
         let directory = self.process.as_ref().map(|process| format!("/proc/{}/cwd", process.pid));

@@ -8,14 +8,14 @@ use crate::root::Root;
 #[derive(Debug)]
 pub struct Layout {
     pub name: &'static str,
-    /// Paths of which any one shows that the distribution is installed.
+    /// The distribution is installed if any of these paths exists.
     markers: &'static [&'static str],
     /// If it ships its own containerd and kubelet: a word in their command lines or unit names.
     daemon_keyword: Option<&'static str>,
     /// Candidates for the service that runs the kubelet, and for containerd's.
     pub kubelet_units: &'static [&'static str],
     pub containerd_units: &'static [&'static str],
-    /// Where the kubelet's settings are when no command line says; the first file that exists.
+    /// If no command line names the kubelet's configuration, it is the first of these that exists.
     pub kubelet_configs: &'static [&'static str],
     pub kubelet_config_dir: Option<&'static str>,
     pub kubelet_flags: FlagFiles,
@@ -23,7 +23,8 @@ pub struct Layout {
     pub containerd_config_source: ConfigSource,
     pub socket: &'static str,
     pub state: &'static str,
-    /// Files that are written anew at each start, by path prefix, and what to change in their place.
+    /// Path prefixes of the files that the distribution regenerates, each with what to edit
+    /// instead.
     generated: &'static [(&'static str, &'static str)],
 }
 
@@ -172,11 +173,12 @@ const MICROK8S: Layout = Layout {
     generated: &[("args/containerd.toml", "containerd-template.toml beside it")],
 };
 
-/// A distribution that builds on another's paths comes before it.
+/// They are tried in this order, so a distribution that also has another's paths comes first.
 static KNOWN: [Layout; 7] = [RKE2, K3S, K0S, MICROK8S, EKS, KIND, KUBEADM];
 
 impl Layout {
-    /// The running kubelet decides, since an uninstalled distribution often leaves files behind.
+    /// A running kubelet counts for more than files, since an uninstalled distribution often leaves
+    /// files behind.
     pub fn detect(root: &Root, kubelet: Option<&Process>) -> &'static Self {
         let is_installed = |layout: &&Self| layout.markers.iter().any(|path| root.exists(path));
         let mut known = KNOWN.iter();
@@ -201,7 +203,7 @@ impl Layout {
         self.daemon_keyword.is_some()
     }
 
-    /// For a file that the distribution overwrites, what to change in its place.
+    /// If the distribution overwrites this file, returns what to edit instead.
     pub fn generator_of(&self, path: &Path) -> Option<&'static str> {
         let path = path.to_str()?;
         let is_drop_in = path.contains(".toml.d/");

@@ -1,4 +1,4 @@
-//! How long logind's files let a lock delay a shutdown.
+//! How long logind's files allow an inhibitor lock to delay a shutdown.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use cgward_policy::systemd_syntax::time_span;
 
 use crate::drop_ins::{self, Section, Setting};
 use crate::root::Root;
-use crate::source::{Problem, Source, Sourced};
+use crate::source::{FileProblem, Source, Sourced};
 
 pub const DELAY_KEY: &str = "InhibitDelayMaxSec";
 pub const LOCAL_DROP_INS: &str = "/etc/systemd/logind.conf.d";
@@ -25,12 +25,12 @@ pub struct Logind {
     pub delay: Sourced<Duration>,
     /// Every valid assignment of the delay, in the order read.
     pub assignments: Vec<Setting>,
-    /// Lines that logind passes over or stops at.
-    pub flaws: Vec<Problem>,
+    /// Lines that logind ignores, or at which it stops reading.
+    pub ignored_lines: Vec<FileProblem>,
 }
 
 impl Logind {
-    pub fn read(root: &Root, systemd: Option<u32>) -> Result<Self, Problem> {
+    pub fn read(root: &Root, systemd: Option<u32>) -> Result<Self, FileProblem> {
         let searches = systemd.is_none_or(|version| version >= SEARCHES_FOR_MAIN_FILE);
         let main_files = PREFIXES.iter().take(if searches { PREFIXES.len() } else { 1 });
         let main_file = main_files
@@ -40,14 +40,21 @@ impl Logind {
         let files = main_file.into_iter().chain(drop_ins::in_order(root, directories.into())?);
         let section = Section::read(root, files.collect(), "Login")?;
 
-        let mut logind =
-            Self { delay: Sourced::by_default(DEFAULT_DELAY), assignments: vec![], flaws: vec![] };
+        let mut logind = Self {
+            delay: Sourced::by_default(DEFAULT_DELAY),
+            assignments: vec![],
+            ignored_lines: vec![],
+        };
         let miscased = section.settings.iter().filter(|setting| setting.key != DELAY_KEY);
-        for setting in miscased.chain(&section.strays) {
+        for setting in miscased.chain(&section.misplaced) {
             if setting.key.eq_ignore_ascii_case(DELAY_KEY) {
                 let message = format!("logind ignores this {}", setting.key);
                 let remedy = format!("write {DELAY_KEY} under [Login], both in just that case");
-                logind.flaws.push(Problem::invalid(setting.origin.clone(), message, remedy));
+                logind.ignored_lines.push(FileProblem::invalid(
+                    setting.origin.clone(),
+                    message,
+                    remedy,
+                ));
             }
         }
         for setting in section.settings.into_iter().filter(|setting| setting.key == DELAY_KEY) {
@@ -58,10 +65,10 @@ impl Logind {
             } else {
                 let message = format!("logind ignores {DELAY_KEY}={:?}", setting.value);
                 let remedy = "write a time span such as 60 or 1min, with no quotes or comment";
-                logind.flaws.push(Problem::invalid(setting.origin, message, remedy));
+                logind.ignored_lines.push(FileProblem::invalid(setting.origin, message, remedy));
             }
         }
-        logind.flaws.extend(section.broken);
+        logind.ignored_lines.extend(section.broken);
         Ok(logind)
     }
 
@@ -70,7 +77,7 @@ impl Logind {
         root: &Root,
         systemd: Option<u32>,
         grace: Duration,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, FileProblem> {
         let now = Self::read(root, systemd)?;
         if now.delay.value >= grace {
             return Ok(now);

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use cgward_policy::config::Config;
 
-use crate::cgroups::{Tree, Veto};
+use crate::cgroups::{DisabledController, KubepodsTree};
 use crate::containerd::Containerd;
 use crate::init::Init;
 use crate::kubelet::{Kubelet, Settings};
 use crate::layout::Layout;
 use crate::live::{Api, ApiError, Live};
 use crate::logind::Logind;
-use crate::source::{Problem, Sourced};
+use crate::source::{FileProblem, Sourced};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -21,18 +21,20 @@ pub struct Node {
     pub init: Init,
     pub kubelet: Option<Kubelet>,
     pub containerd: Containerd,
-    pub own_config: Result<Config, Problem>,
-    /// logind's files now, and once the kubelet has added its own.
-    pub logind: Result<Logind, Problem>,
-    pub logind_after_kubelet: Result<Logind, Problem>,
+    pub own_config: Result<Config, FileProblem>,
+    /// logind's files as they are now.
+    pub logind: Result<Logind, FileProblem>,
+    /// logind's files as they will be once the kubelet has written its drop-in.
+    pub logind_after_kubelet: Result<Logind, FileProblem>,
     /// Where each driver puts pods: cgroupfs first.
-    pub trees: [Tree; 2],
-    pub vetoes: Result<Vec<Veto>, Problem>,
-    /// Whether containerd holds tasks of Kubernetes, or might for all that we may read.
+    pub kubepods_trees: [KubepodsTree; 2],
+    pub disabled_controllers: Result<Vec<DisabledController>, FileProblem>,
+    /// Whether containerd has bundles of Kubernetes tasks. Also true if its directory cannot be
+    /// read.
     pub has_bundles: bool,
     /// Where each shim and runtime that a handler names is installed.
     pub programs: BTreeMap<PathBuf, Option<PathBuf>>,
-    /// These two are `None` under a sysroot.
+    /// What containerd reports. This and `live` are `None` under a sysroot.
     pub api: Option<Result<Api, ApiError>>,
     pub live: Option<Live>,
 }
@@ -50,7 +52,8 @@ impl Node {
         self.settings()?.shutdown_grace.as_ref()
     }
 
-    /// The configuration in force. A broken file ignores nothing, and makes the shim audit.
+    /// cgward's configuration in effect. With a broken file, the shim audits and no finding is
+    /// ignored.
     pub fn config(&self) -> Config {
         self.own_config.clone().unwrap_or_else(|_| Config::audit())
     }

@@ -13,7 +13,7 @@ use crate::root::file_name;
 
 /// `USER_HZ`, the same on every architecture that Kubernetes runs on.
 const TICK: Duration = Duration::from_millis(10);
-/// Prefixes of the names that the kernel shows, which it cuts to 15 bytes.
+/// Prefixes of the daemons' `comm` names, which the kernel cuts to 15 bytes.
 const DAEMONS: [&str; 4] = ["containerd", "kubelet", "kubelite", "k3s"];
 
 #[derive(Clone, Debug)]
@@ -123,7 +123,7 @@ pub fn systemd_cgroup(membership: &str) -> &str {
     path(":name=systemd:").or_else(|| path("0::")).unwrap_or("/")
 }
 
-/// From the uptime, which is finer than the whole seconds of `/proc/stat`.
+/// Computed from the uptime, because `/proc/stat` has only whole seconds.
 fn boot_time() -> Option<SystemTime> {
     let uptime = fs::read_to_string("/proc/uptime").ok()?;
     let seconds = uptime.split_whitespace().next()?.parse().ok()?;

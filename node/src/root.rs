@@ -10,7 +10,7 @@ use cgward_host::files::read_limited;
 use cgward_policy::text::without_bom;
 use serde::{Deserialize, Serialize};
 
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::text::Text;
 
 /// A larger configuration file is refused unread.
@@ -18,7 +18,7 @@ pub const MAX_FILE_BYTES: usize = 1 << 20;
 pub const NULL_DEVICE: &str = "/dev/null";
 const MAX_LINKS: usize = 40;
 
-/// What stands at a path, a final link not followed.
+/// What is at a path. A link at the end of the path is not followed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Entry {
@@ -27,7 +27,8 @@ pub enum Entry {
     Link(PathBuf),
 }
 
-/// Every path given to it or returned by it is the path on the node. No link leads out of it.
+/// A node's file system. Every path that it takes or returns is a path as the node sees it, and no
+/// link leads out of a sysroot.
 #[derive(Clone, Debug, Default)]
 pub struct Root {
     sysroot: Option<PathBuf>,
@@ -56,15 +57,15 @@ impl Root {
     }
 
     /// Follows every link as the node would. The path need not exist.
-    pub fn resolve(&self, path: &Path) -> Result<PathBuf, Problem> {
+    pub fn resolve(&self, path: &Path) -> Result<PathBuf, FileProblem> {
         let mut resolved = PathBuf::from("/");
         self.walk(&mut resolved, path, &mut 0)
-            .map_err(|error| Problem::unreadable(path, &error))?;
+            .map_err(|error| FileProblem::unreadable(path, &error))?;
         Ok(resolved)
     }
 
     /// As [`Self::resolve`], but a link at the end is not followed.
-    pub fn resolve_parent(&self, path: &Path) -> Result<PathBuf, Problem> {
+    pub fn resolve_parent(&self, path: &Path) -> Result<PathBuf, FileProblem> {
         match (path.parent(), path.file_name()) {
             (Some(parent), Some(name)) => Ok(self.resolve(parent)?.join(name)),
             _ => self.resolve(path),
@@ -101,11 +102,11 @@ impl Root {
         }
     }
 
-    /// What stands at a path whose parent is resolved.
-    pub fn entry(&self, path: &Path) -> Result<Entry, Problem> {
+    /// What is at a path whose parent is already resolved, with staged changes applied.
+    pub fn entry(&self, path: &Path) -> Result<Entry, FileProblem> {
         match self.staged.get(path) {
             Some(entry) => Ok(entry.clone()),
-            None => self.entry_on_disk(path).map_err(|error| Problem::unreadable(path, &error)),
+            None => self.entry_on_disk(path).map_err(|error| FileProblem::unreadable(path, &error)),
         }
     }
 
@@ -121,52 +122,53 @@ impl Root {
     }
 
     /// A file's bytes, or `None` where there is no file.
-    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>, Problem> {
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>, FileProblem> {
         let path = path.as_ref();
         let entry = self.resolve(path).and_then(|resolved| {
             let is_null = resolved == Path::new(NULL_DEVICE);
             if is_null { Ok(Entry::File(Vec::new())) } else { self.entry(&resolved) }
         });
-        match entry.map_err(|problem| Problem { origin: Origin::file(path), ..problem })? {
+        match entry.map_err(|problem| FileProblem { origin: Origin::file(path), ..problem })? {
             Entry::File(bytes) => Ok(Some(bytes)),
             _ => Ok(None),
         }
     }
 
-    /// A file that is named but absent. A copy of `/etc` alone says nothing of what is in `/var`.
-    pub fn missing(&self, path: &Path, wanted_by: impl std::fmt::Display) -> Problem {
-        let problem = Problem::missing(path, wanted_by);
+    /// The problem that a file is named but does not exist. That is not the node's fault if the
+    /// sysroot lacks the whole top directory, as a copy of `/etc` lacks `/var`.
+    pub fn missing(&self, path: &Path, wanted_by: impl std::fmt::Display) -> FileProblem {
+        let problem = FileProblem::missing(path, wanted_by);
         let top: PathBuf = path.components().take(2).collect();
         if self.is_live() || top == path || self.exists(&top) {
             return problem;
         }
         let remedy = format!("copy it too: the sysroot has no {}", top.display());
-        Problem { remedy, is_fault: false, ..problem }
+        FileProblem { remedy, is_fault: false, ..problem }
     }
 
     /// Reads a file whose format allows only UTF-8.
-    pub fn read_utf8(&self, path: &Path) -> Result<Option<Text>, Problem> {
+    pub fn read_utf8(&self, path: &Path) -> Result<Option<Text>, FileProblem> {
         self.read(path)?.map(|bytes| Text::decode_utf8(path, &bytes)).transpose()
     }
 
     /// As [`Self::read_utf8`], for a caller that needs only the text.
-    pub fn read_text(&self, path: &Path) -> Result<Option<String>, Problem> {
+    pub fn read_text(&self, path: &Path) -> Result<Option<String>, FileProblem> {
         Ok(self.read_utf8(path)?.map(|text| text.body))
     }
 
     /// Reads a file whose daemon tolerates bytes that are not UTF-8.
-    pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>, Problem> {
+    pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>, FileProblem> {
         Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(without_bom(&bytes)).into_owned()))
     }
 
     /// A directory's entries in byte order; none where there is no directory.
-    pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, Problem> {
+    pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, FileProblem> {
         let directory = directory.as_ref();
         let resolved = self.resolve(directory)?;
         let mut names = match fs::read_dir(self.on_host(&resolved)) {
             Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
             Err(error) if is_absent(&error) => BTreeSet::new(),
-            Err(error) => return Err(Problem::unreadable(directory, &error)),
+            Err(error) => return Err(FileProblem::unreadable(directory, &error)),
         };
         for (path, entry) in &self.staged {
             if let Some(name) = path.file_name().filter(|_| path.parent() == Some(&resolved)) {
@@ -180,10 +182,10 @@ impl Root {
     }
 
     /// The paths that match an absolute shell pattern, in order.
-    pub fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>, Problem> {
+    pub fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>, FileProblem> {
         let mut found = vec![PathBuf::new()];
         for component in pattern {
-            // Two stars mean no more than one to Go's matcher, which containerd uses.
+            // Go's matcher, which containerd uses, treats `**` like `*`.
             let text = component.to_string_lossy().replace("**", "*");
             let matcher = glob::Pattern::new(&text).ok().filter(|_| text.contains(['*', '?', '[']));
             let Some(matcher) = matcher else {
@@ -221,13 +223,13 @@ impl Root {
 
     /// Stages new text for the file that `path` leads to, keeping its byte order mark. Nothing is
     /// written to disk.
-    pub fn stage_text(&mut self, path: &Path, body: impl AsRef<str>) -> Result<(), Problem> {
+    pub fn stage_text(&mut self, path: &Path, body: impl AsRef<str>) -> Result<(), FileProblem> {
         let old = self.read_utf8(path).ok().flatten().unwrap_or_default();
         self.stage(&self.resolve(path)?, Entry::File(old.encode_edited(body.as_ref())))
     }
 
-    /// Stages what is to stand at `path` itself, in place of a link if one is there.
-    pub fn stage(&mut self, path: &Path, entry: Entry) -> Result<(), Problem> {
+    /// Stages an entry at `path` itself, replacing a link if one is there.
+    pub fn stage(&mut self, path: &Path, entry: Entry) -> Result<(), FileProblem> {
         self.staged.insert(self.resolve_parent(path)?, entry);
         Ok(())
     }

@@ -78,15 +78,15 @@ impl<T> Sourced<T> {
 /// A file that we could not read, or that its daemon will not accept.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {message}")]
-pub struct Problem {
+pub struct FileProblem {
     pub origin: Origin,
     pub message: String,
     pub remedy: String,
-    /// Whether the file is at fault, as opposed to our view of it.
+    /// True if the file is wrong, and false if we merely could not read it.
     pub is_fault: bool,
 }
 
-impl Problem {
+impl FileProblem {
     pub fn invalid(origin: Origin, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { origin, message: message.into(), remedy: remedy.into(), is_fault: true }
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
 
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 
 #[derive(Clone, Debug, Default)]
 pub struct Text {
@@ -15,7 +15,7 @@ pub struct Text {
 
 impl Text {
     /// Decodes UTF-8, or UTF-16 where a byte order mark says so.
-    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Problem> {
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, FileProblem> {
         let (body, _, is_malformed) = UTF_8.decode(bytes);
         if is_malformed {
             let offset = body.find(char::REPLACEMENT_CHARACTER).unwrap_or_default();
@@ -25,7 +25,7 @@ impl Text {
     }
 
     /// Decodes a file whose format allows only UTF-8.
-    pub fn decode_utf8(path: &Path, bytes: &[u8]) -> Result<Self, Problem> {
+    pub fn decode_utf8(path: &Path, bytes: &[u8]) -> Result<Self, FileProblem> {
         if is_utf16(bytes) {
             Err(not_utf8(Origin::line(path, 1)))
         } else {
@@ -43,6 +43,6 @@ pub fn is_utf16(bytes: &[u8]) -> bool {
     Encoding::for_bom(bytes).is_some_and(|(encoding, _)| encoding != UTF_8)
 }
 
-fn not_utf8(origin: Origin) -> Problem {
-    Problem::invalid(origin, "is not UTF-8 text", "save the file as UTF-8")
+fn not_utf8(origin: Origin) -> FileProblem {
+    FileProblem::invalid(origin, "is not UTF-8 text", "save the file as UTF-8")
 }

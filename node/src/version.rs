@@ -34,7 +34,8 @@ impl Version {
         )
     }
 
-    /// Runs `program --version`, under `name` for a program that goes by several.
+    /// Runs `program --version` with `name` as its `argv[0]`, which matters to a multi-call program
+    /// such as k3s.
     pub async fn ask(program: &Path, name: &str) -> Option<Self> {
         let mut command = tokio::process::Command::new(program);
         command.arg0(name).arg("--version").stdin(Stdio::null()).kill_on_drop(true);

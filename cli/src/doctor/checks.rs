@@ -4,7 +4,7 @@ use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
 use cgward_policy::finding::{Finding, Status};
 
-use super::verdict::{Verdict, finding, of_problem, or_pass};
+use super::findings::{CheckResult, finding, of_problem, or_pass};
 use super::{controllers, driver, files, handlers, leftovers, period, shutdown, versions};
 use crate::drift::findings::FINDING_IDS;
 
@@ -13,14 +13,14 @@ pub struct Check {
     pub id: &'static str,
     /// Whether it checks that a configuration can be read, which other checks depend on.
     pub is_of_config: bool,
-    decide: fn(&Node) -> Verdict,
+    decide: fn(&Node) -> CheckResult,
 }
 
-const fn check(id: &'static str, decide: fn(&Node) -> Verdict) -> Check {
+const fn check(id: &'static str, decide: fn(&Node) -> CheckResult) -> Check {
     Check { id, is_of_config: false, decide }
 }
 
-const fn config_check(id: &'static str, decide: fn(&Node) -> Verdict) -> Check {
+const fn config_check(id: &'static str, decide: fn(&Node) -> CheckResult) -> Check {
     Check { id, is_of_config: true, decide }
 }
 
@@ -37,7 +37,7 @@ pub static CHECKS: [Check; 18] = [
     check("controllers-available", controllers::available),
     check("controllers-pinned", controllers::pinned),
     check("realtime-threads", controllers::realtime),
-    check("cpu-period", period::holdable),
+    check("cpu-period", period::supported),
     check("shutdown-delay", shutdown::delay),
     check("shutdown-inhibitor", shutdown::inhibitor),
     check("leaked-scopes", leftovers::scopes),
@@ -57,7 +57,7 @@ pub fn examine(node: &Node) -> Vec<Finding> {
 }
 
 /// Checks cgward's own configuration. It is in this file because it needs every check's id.
-fn own_config(node: &Node) -> Verdict {
+fn own_config(node: &Node) -> CheckResult {
     let config = node.own_config.as_ref().map_err(of_problem)?;
     let is_known =
         |id: &str| CHECKS.iter().any(|check| check.id == id) || FINDING_IDS.contains(&id);

@@ -1,83 +1,92 @@
 //! Whether the kubelet can have its controllers, and keep them.
 
 use cgward_node::Node;
-use cgward_node::cgroups::Veto;
-use cgward_node::live::controllers::{NEEDED_V2, Withheld, needed};
+use cgward_node::cgroups::DisabledController;
+use cgward_node::live::controllers::{MissingCause, NEEDED_V2, needed};
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::{CgroupVersion, Driver};
 
-use super::verdict::{
-    self, Detail, Verdict, finding, observed, of_problem, or_pass, pass, skip, some_of,
+use super::findings::{
+    self, CheckResult, FindingDetails, finding, first_few, observed, of_problem, or_pass, pass,
+    skip,
 };
 
-/// The first kubelet that asks systemd for cpuset, and then only without a CPU manager policy.
+/// From this minor version on, the kubelet asks systemd for cpuset, unless it has a CPU manager
+/// policy.
 const KUBELET_PINS_CPUSET: u32 = 32;
 
-pub fn available(node: &Node) -> Verdict {
-    node.vetoes.as_ref().map_err(of_problem)?;
-    let vetoes = harmful_vetoes(node);
-    let mut findings: Vec<Finding> = vetoes.iter().map(|veto| vetoed(veto)).collect();
+pub fn available(node: &Node) -> CheckResult {
+    node.disabled_controllers.as_ref().map_err(of_problem)?;
+    let disabled_controllers = needed_but_disabled(node);
+    let mut findings: Vec<Finding> =
+        disabled_controllers.iter().map(|disabled| disabled_by_slice(disabled)).collect();
     if node.live.is_none() && !findings.is_empty() {
         return Ok(findings);
     }
-    let live = verdict::live(node)?;
+    let live = findings::live(node)?;
     let version = *observed(&live.cgroup_version)?;
-    let is_explained = |controller: &str, cause: &Withheld| {
-        matches!(cause, Withheld::Ancestor(_)) && vetoes.iter().any(|v| v.controller == controller)
+    let is_explained = |controller: &str, cause: &MissingCause| {
+        matches!(cause, MissingCause::Ancestor(_))
+            && disabled_controllers.iter().any(|v| v.controller == controller)
     };
-    let missing = live.withheld.iter().filter(|(name, cause)| !is_explained(name, cause));
-    findings.extend(missing.map(|(controller, cause)| withheld(controller, cause)));
+    let unexplained =
+        live.missing_controllers.iter().filter(|(name, cause)| !is_explained(name, cause));
+    findings.extend(unexplained.map(|(controller, cause)| missing(controller, cause)));
     or_pass(findings, needed(version).join(", "))
 }
 
-/// The `DisableControllers` entries that take a needed controller from pods.
-pub fn harmful_vetoes(node: &Node) -> Vec<&Veto> {
-    let vetoes = node.vetoes.iter().flatten();
-    vetoes.filter(|veto| NEEDED_V2.contains(&veto.controller.as_str())).collect()
+/// The `DisableControllers` entries that take from pods a controller that they need.
+pub fn needed_but_disabled(node: &Node) -> Vec<&DisabledController> {
+    let disabled_controllers = node.disabled_controllers.iter().flatten();
+    disabled_controllers
+        .filter(|disabled| NEEDED_V2.contains(&disabled.controller.as_str()))
+        .collect()
 }
 
 /// The faults that come from a unit's settings, and that a drop-in can therefore correct.
 pub fn caused_by_units(node: &Node) -> Vec<Finding> {
-    let missing = node.live.iter().flat_map(|live| &live.withheld);
-    let undelegated = missing.filter(|(_, cause)| matches!(cause, Withheld::UserService(_)));
-    let undelegated = undelegated.map(|(controller, cause)| withheld(controller, cause));
-    harmful_vetoes(node).into_iter().map(vetoed).chain(undelegated).collect()
+    let causes = node.live.iter().flat_map(|live| &live.missing_controllers);
+    let undelegated = causes.filter(|(_, cause)| matches!(cause, MissingCause::UserService(_)));
+    let undelegated = undelegated.map(|(controller, cause)| missing(controller, cause));
+    needed_but_disabled(node).into_iter().map(disabled_by_slice).chain(undelegated).collect()
 }
 
-fn vetoed(Veto { slice, controller, origin }: &Veto) -> Finding {
+fn disabled_by_slice(
+    DisabledController { slice, controller, origin }: &DisabledController,
+) -> Finding {
     let message = format!("{controller} is withheld by DisableControllers on {slice} ({origin})");
     finding(Status::Fail, message)
         .at([origin])
         .with_remedy("run `cgward fix controllers-available`")
 }
 
-fn withheld(controller: &str, cause: &Withheld) -> Finding {
+fn missing(controller: &str, cause: &MissingCause) -> Finding {
     let (why, remedy) = match cause {
-        Withheld::KernelArgument(argument) => (
+        MissingCause::KernelArgument(argument) => (
             format!("the kernel argument {argument} turns it off"),
             "remove that argument, and reboot".to_owned(),
         ),
-        Withheld::NotInKernel => (
+        MissingCause::NotInKernel => (
             "the kernel lacks it".to_owned(),
             format!("boot with cgroup_enable={controller}, or use a kernel built with it"),
         ),
-        Withheld::NotMounted => (
+        MissingCause::NotMounted => (
             "its hierarchy is not mounted".to_owned(),
             format!("mount it under /sys/fs/cgroup/{controller} at boot"),
         ),
-        Withheld::BoundToV1 => (
+        MissingCause::BoundToV1 => (
             "a cgroup v1 hierarchy holds it".to_owned(),
             format!("boot with cgroup_no_v1={controller}, or stop what mounts that hierarchy"),
         ),
-        Withheld::OuterNamespace => (
+        MissingCause::OuterNamespace => (
             "the cgroup namespace that this node runs in was not given it".to_owned(),
             "on the outer host, delegate it to the unit or user that runs this node".to_owned(),
         ),
-        Withheld::UserService(service) => (
+        MissingCause::UserService(service) => (
             format!("{service} is not delegated it"),
             "run `cgward fix controllers-available` through sudo, then log in again".to_owned(),
         ),
-        Withheld::Ancestor(cgroup) => (
+        MissingCause::Ancestor(cgroup) => (
             format!("{cgroup}/cgroup.subtree_control does not pass it down to the pods"),
             "run `cgward fix controllers-pinned`, then restart the kubelet".to_owned(),
         ),
@@ -85,19 +94,19 @@ fn withheld(controller: &str, cause: &Withheld) -> Finding {
     finding(Status::Fail, format!("{controller} is missing: {why}")).with_remedy(remedy)
 }
 
-pub fn pinned(node: &Node) -> Verdict {
-    let live = verdict::live(node)?;
+pub fn pinned(node: &Node) -> CheckResult {
+    let live = findings::live(node)?;
     if !node.init.is_systemd() || *observed(&live.cgroup_version)? == CgroupVersion::V1 {
         return Err(skip("only systemd on cgroup v2 takes controllers away"));
     }
     let pins = observed(&live.pins)?;
-    let slice = node.tree().parent_slice();
+    let slice = node.kubepods_tree().parent_slice();
     let at_risk = pins.iter().filter(|(controller, pin)| {
         let is_managed =
             **controller != "cpuset" || node.init.systemd_version().is_none_or(|v| v >= 244);
         is_managed
             && pin.unit.is_none()
-            && (pin.is_enabled || kubelet_leaves_unasked(node, controller))
+            && (pin.is_enabled || kubelet_bypasses_systemd(node, controller))
     });
     let findings = at_risk.map(|(controller, pin)| {
         let (status, state) = match (node.may_run_pods(None), pin.is_enabled) {
@@ -113,18 +122,18 @@ pub fn pinned(node: &Node) -> Verdict {
     });
     let held =
         pins.iter().filter_map(|(name, pin)| Some(format!("{name} by {}", pin.unit.as_ref()?)));
-    or_pass(findings.collect(), format!("held: {}", some_of(held)))
+    or_pass(findings.collect(), format!("held: {}", first_few(held)))
 }
 
-/// Whether the kubelet will enable a controller behind systemd's back.
-fn kubelet_leaves_unasked(node: &Node, controller: &str) -> bool {
+/// Whether the kubelet enables this controller itself, without asking systemd for it.
+fn kubelet_bypasses_systemd(node: &Node, controller: &str) -> bool {
     let (Some(kubelet), Some(settings)) = (&node.kubelet, node.settings()) else { return false };
     let asks_for_cpuset = kubelet.is_at_least(KUBELET_PINS_CPUSET) && !settings.has_static_cpus;
-    node.tree().driver == Driver::Cgroupfs || (controller == "cpuset" && !asks_for_cpuset)
+    node.kubepods_tree().driver == Driver::Cgroupfs || (controller == "cpuset" && !asks_for_cpuset)
 }
 
-pub fn realtime(node: &Node) -> Verdict {
-    let live = verdict::live(node)?;
+pub fn realtime(node: &Node) -> CheckResult {
+    let live = findings::live(node)?;
     if *observed(&live.cgroup_version)? == CgroupVersion::V1 {
         return Err(skip("only cgroup v2 is affected"));
     }
@@ -133,7 +142,7 @@ pub fn realtime(node: &Node) -> Verdict {
         return pass("no realtime thread keeps the cpu controller off");
     }
     let threads =
-        some_of(blockers.iter().map(|(name, pid, cgroup)| format!("{name} ({pid}) in {cgroup}")));
+        first_few(blockers.iter().map(|(name, pid, cgroup)| format!("{name} ({pid}) in {cgroup}")));
     let (status, effect) = match live.realtime.is_grouped {
         Some(true) => (Status::Fail, "keep the cpu controller from being enabled"),
         _ => (Status::Warn, "keep the cpu controller off if the kernel has CONFIG_RT_GROUP_SCHED"),

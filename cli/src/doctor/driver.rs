@@ -2,19 +2,23 @@
 
 use cgward_node::Node;
 use cgward_node::containerd::Handler;
-use cgward_node::drivers::{Evidence, KubeletDriver, Setup};
+use cgward_node::drivers::{DriverSetup, Evidence, KubeletDriver};
 use cgward_node::init::Init;
 use cgward_node::source::Origin;
 use cgward_policy::Driver;
 use cgward_policy::config::{Action, Rule};
 use cgward_policy::finding::{Finding, Status};
 
-use super::obstacles::{obstacle, place_of, switch_obstacle, switch_steps};
-use super::verdict::{self, Detail, Verdict, count, finding, or_pass, pass, skip, unknown};
+use super::findings::{
+    self, CheckResult, FindingDetails, count, finding, or_pass, pass, skip, unknown,
+};
+use super::manual_steps::{
+    manual_steps_for_handler, manual_steps_for_node, place_of, switch_steps,
+};
 
 const OTHER_RUNTIMES: [&str; 3] = ["crio", "cri-dockerd", "dockershim"];
 
-pub fn agreement(node: &Node) -> Verdict {
+pub fn agreement(node: &Node) -> CheckResult {
     let (running, kubelet) = in_use(node)?;
     let mut findings = Vec::new();
     let mut agreeing = 0;
@@ -35,7 +39,7 @@ pub fn agreement(node: &Node) -> Verdict {
     }
     if let Some(configured) = node.configured() {
         findings.extend(pending(node, &running, &configured, kubelet.driver));
-        findings.extend(stranded(node, &configured));
+        findings.extend(pods_in_other_tree(node, &configured));
     }
     findings.extend(overridden(node, &kubelet));
     or_pass(
@@ -45,13 +49,13 @@ pub fn agreement(node: &Node) -> Verdict {
 }
 
 /// The handlers as they run, and the driver of the kubelet that uses them.
-pub fn in_use(node: &Node) -> Result<(Setup<'_>, KubeletDriver), Box<Finding>> {
-    let (_, settings) = verdict::kubelet(node)?;
+pub fn in_use(node: &Node) -> Result<(DriverSetup<'_>, KubeletDriver), Box<Finding>> {
+    let (_, settings) = findings::kubelet(node)?;
     let is_other = |endpoint: &&String| OTHER_RUNTIMES.iter().any(|name| endpoint.contains(name));
     if let Some(endpoint) = settings.endpoint.as_ref().filter(is_other) {
         return Err(skip(format!("the kubelet uses {endpoint}, not containerd")));
     }
-    let running = verdict::running(node)?;
+    let running = findings::running(node)?;
     let kubelet =
         running.kubelet.clone().ok_or_else(|| unknown("the kubelet's driver is not known"))?;
     Ok((running, kubelet))
@@ -60,7 +64,7 @@ pub fn in_use(node: &Node) -> Result<(Setup<'_>, KubeletDriver), Box<Finding>> {
 fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding {
     let written = node.as_written(handler);
     let place = place_of(node, written.unwrap_or(handler));
-    let evidence = match written.map(|written| (&written.driver_origin, &written.lookalike)) {
+    let evidence = match written.map(|written| (&written.driver_origin, &written.similar_key)) {
         Some((Some(origin), _)) => origin.to_string(),
         Some((None, Some(miss))) if handler.options_file.is_none() => {
             format!("SystemdCgroup at {miss} is misspelt, or outside the options table")
@@ -68,9 +72,10 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
         Some((None, _)) => format!("SystemdCgroup is not set in {place}"),
         None => "as loaded; its file has changed since".to_owned(),
     };
-    let is_mended = handler.runs_our_shim() && node.config().action(Rule::Driver) == Action::Repair;
+    let is_corrected =
+        handler.runs_our_shim() && node.config().action(Rule::Driver) == Action::Repair;
     let (status, effect) = match kubelet.driver {
-        _ if is_mended => (Status::Warn, "the shim corrects it for each pod"),
+        _ if is_corrected => (Status::Warn, "the shim corrects it for each pod"),
         Driver::Systemd => (Status::Fail, "its containers run outside their pods' limits"),
         Driver::Cgroupfs => (Status::Fail, "its pods cannot start"),
     };
@@ -78,18 +83,18 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
         "handler {:?} uses {} ({evidence}) but the kubelet uses {} ({}): {effect}",
         handler.name, handler.driver, kubelet.driver, kubelet.evidence
     );
-    let remedy = match written {
-        Some(written) => {
-            obstacle(node, written, kubelet.driver).unwrap_or_else(|| match written.options_file {
-                Some(_) => "run `cgward fix driver-agreement`".into(),
-                None => "run `cgward fix driver-agreement`, then restart containerd".into(),
-            })
-        }
-        None if node.may_run_pods(Some(&handler.name)) => {
-            format!("drain the node, then `systemctl restart {}`", node.containerd.launch.unit)
-        }
-        None => format!("`systemctl restart {}`", node.containerd.launch.unit),
-    };
+    let remedy =
+        match written {
+            Some(written) => manual_steps_for_handler(node, written, kubelet.driver)
+                .unwrap_or_else(|| match written.options_file {
+                    Some(_) => "run `cgward fix driver-agreement`".into(),
+                    None => "run `cgward fix driver-agreement`, then restart containerd".into(),
+                }),
+            None if node.may_run_pods(Some(&handler.name)) => {
+                format!("drain the node, then `systemctl restart {}`", node.containerd.launch.unit)
+            }
+            None => format!("`systemctl restart {}`", node.containerd.launch.unit),
+        };
     let found = finding(status, message).at([&place]).at(&kubelet_place(node, kubelet));
     found.about_handler(&handler.name).with_remedy(remedy)
 }
@@ -102,8 +107,8 @@ fn kubelet_place(node: &Node, kubelet: &KubeletDriver) -> Option<Origin> {
 /// Disagreements that are in the files, but not yet loaded.
 fn pending(
     node: &Node,
-    running: &Setup<'_>,
-    configured: &Setup<'_>,
+    running: &DriverSetup<'_>,
+    configured: &DriverSetup<'_>,
     in_use: Driver,
 ) -> Vec<Finding> {
     let Some(next) = &configured.kubelet else { return Vec::new() };
@@ -126,10 +131,12 @@ fn pending(
 }
 
 /// Pods in a tree that the kubelet will not look at once it restarts.
-fn stranded(node: &Node, configured: &Setup<'_>) -> Option<Finding> {
+fn pods_in_other_tree(node: &Node, configured: &DriverSetup<'_>) -> Option<Finding> {
     let next = configured.kubelet.as_ref()?;
-    let tree =
-        node.trees.iter().find(|tree| tree.running_pods > 0 && tree.driver != next.driver)?;
+    let tree = node
+        .kubepods_trees
+        .iter()
+        .find(|tree| tree.running_pods > 0 && tree.driver != next.driver)?;
     let message = format!(
         "{} under {}, the tree of the {} driver, but the kubelet starts with {} ({})",
         count(tree.running_pods, "running pod"),
@@ -157,7 +164,7 @@ fn overridden(node: &Node, kubelet: &KubeletDriver) -> Option<Finding> {
     matches!(kubelet.evidence, Evidence::Runtime(_)).then(|| found.with_remedy(remedy))
 }
 
-pub fn init_system(node: &Node) -> Verdict {
+pub fn init_system(node: &Node) -> CheckResult {
     let (_, kubelet) = in_use(node)?;
     let KubeletDriver { driver, evidence } = &kubelet;
     let (status, wanted, trouble) = match (node.init, driver) {
@@ -170,7 +177,7 @@ pub fn init_system(node: &Node) -> Verdict {
         }
         (init, _) => return pass(format!("the {driver} driver suits a node with {init}")),
     };
-    let remedy = switch_obstacle(node, wanted).unwrap_or_else(|| {
+    let remedy = manual_steps_for_node(node, wanted).unwrap_or_else(|| {
         "run `cgward fix driver-init-system`, then restart containerd and the kubelet".into()
     });
     let message = format!("the kubelet uses {driver} ({evidence}) {trouble}");

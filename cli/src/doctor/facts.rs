@@ -1,4 +1,4 @@
-//! The node's facts, with their evidence, as they head the report.
+//! The summary of the node at the top of the report, with the source of each fact.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use cgward_policy::finding::one_line;
 use cgward_policy::{CgroupVersion, Driver};
 use serde::Serialize;
 
-use super::verdict::{count, span};
+use super::findings::{count, format_duration};
 
 #[derive(Debug, Serialize)]
 pub struct Facts {
@@ -70,13 +70,16 @@ impl Facts {
                 default: handler.name == setup.handlers.default,
                 runtime_type: handler.runtime_type.clone(),
                 driver: handler.has_driver().then_some(handler.driver),
-                evidence: node.as_written(handler).and_then(|h| h.place()).map(ToString::to_string),
+                evidence: node
+                    .as_written(handler)
+                    .and_then(|h| h.driver_place())
+                    .map(ToString::to_string),
                 pods: node.api().map(|api| api.pods.get(&handler.name).copied().unwrap_or(0)),
             })
         });
         let micros = |delay: &std::time::Duration| delay.as_micros().try_into().unwrap_or(u64::MAX);
         let logind = node.logind.as_ref().ok().filter(|_| node.init.is_systemd());
-        let trees = node.trees.iter().filter(|tree| tree.running_pods > 0);
+        let trees = node.kubepods_trees.iter().filter(|tree| tree.running_pods > 0);
         Self {
             layout: node.layout.name,
             init: node.init.to_string(),
@@ -92,7 +95,7 @@ impl Facts {
                 version_assumed: node.containerd.is_version_assumed,
                 running: is_running(&node.containerd.launch),
                 config: node.containerd.config_path.display().to_string(),
-                tells_kubelet: setup.as_ref().and_then(|setup| setup.told),
+                tells_kubelet: setup.as_ref().and_then(|setup| setup.reported_driver),
             },
             handlers: handlers.collect(),
             trees: trees.map(|tree| (tree.path(), tree.running_pods)).collect(),
@@ -150,7 +153,7 @@ impl fmt::Display for Facts {
         let Some(LogindFacts { delay_usec, evidence, loaded_delay_usec }) = &self.logind else {
             return Ok(());
         };
-        let time = |micros: &u64| span(std::time::Duration::from_micros(*micros));
+        let time = |micros: &u64| format_duration(std::time::Duration::from_micros(*micros));
         let loaded = loaded_delay_usec.as_ref().map(|delay| format!("{} loaded", time(delay)));
         row("logind", &[Some(format!("delay {} ({evidence})", time(delay_usec))), loaded])
     }

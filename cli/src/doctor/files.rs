@@ -2,15 +2,15 @@
 
 use cgward_node::Node;
 use cgward_node::init::Init;
-use cgward_node::live::ApiError;
-use cgward_node::source::{Origin, Problem};
+use cgward_node::live::{ApiError, EditedFile};
+use cgward_node::source::{FileProblem, Origin};
 use cgward_policy::finding::{Finding, Status};
 
-use super::verdict::{
-    self, Detail, Verdict, count, finding, of_problem, or_pass, pass, skip, unknown,
+use super::findings::{
+    self, CheckResult, FindingDetails, count, finding, of_problem, or_pass, pass, skip, unknown,
 };
 
-pub fn containerd(node: &Node) -> Verdict {
+pub fn containerd(node: &Node) -> CheckResult {
     let containerd = &node.containerd;
     let config = containerd.config.as_ref().map_err(of_problem)?;
     let is_empty_sysroot =
@@ -32,11 +32,11 @@ pub fn containerd(node: &Node) -> Verdict {
         let found = finding(Status::Fail, message).at([&place]).about_handler(&handler.name);
         findings.push(found.with_remedy("add runtime_type = \"io.containerd.runc.v2\" to it"));
     }
-    for handler in config.lost.iter().filter(|handler| !handler.is_ours()) {
-        let place = handler.place().cloned().unwrap_or_default();
+    for handler in config.ineffective.iter().filter(|handler| !handler.is_ours()) {
+        let place = handler.driver_place().cloned().unwrap_or_default();
         let message = format!("{place}: this setting of handler {:?} has no effect", handler.name);
         let found = finding(Status::Warn, message).at([&place]).about_handler(&handler.name);
-        findings.push(found.with_remedy(where_it_counts(node)));
+        findings.push(found.with_remedy(advice_to_move(node)));
     }
     let files = match config.files.len() {
         0 => "no file".to_owned(),
@@ -45,41 +45,41 @@ pub fn containerd(node: &Node) -> Verdict {
     or_pass(findings, format!("{files}, {}", count(config.handlers.all.len(), "handler")))
 }
 
-/// Where a handler's settings must stand for this containerd to read them.
-pub fn where_it_counts(node: &Node) -> String {
+/// Advice on where to move a handler's settings so that this containerd reads them.
+pub fn advice_to_move(node: &Node) -> String {
     let Ok(config) = &node.containerd.config else { return String::new() };
     let file =
         config.cri_origin.as_ref().map_or(&node.containerd.config_path, |origin| &origin.path);
     let why = match config.cri_plugin {
         "cri" => ", or begin the file with `version = 2`",
-        _ if node.containerd.names_a_driver() => "",
+        _ if node.containerd.reports_a_driver() => "",
         _ => "; containerd 1 keeps only the last file's table of each plugin",
     };
     format!("move it under [plugins.{:?}] in {}{why}", config.cri_plugin, file.display())
 }
 
-pub fn kubelet(node: &Node) -> Verdict {
-    let kubelet = verdict::installed_kubelet(node)?;
+pub fn kubelet(node: &Node) -> CheckResult {
+    let kubelet = findings::installed_kubelet(node)?;
     let settings = kubelet.settings.as_ref().map_err(of_problem)?;
     match settings.files.len() {
         0 => pass("no file; flags alone"),
-        files => or_pass(warnings(&settings.flaws), count(files, "file")),
+        files => or_pass(warnings(&settings.ignored_lines), count(files, "file")),
     }
 }
 
-fn warnings(flaws: &[Problem]) -> Vec<Finding> {
-    flaws.iter().map(|flaw| Finding { status: Status::Warn, ..*of_problem(flaw) }).collect()
+fn warnings(ignored_lines: &[FileProblem]) -> Vec<Finding> {
+    ignored_lines.iter().map(|line| Finding { status: Status::Warn, ..*of_problem(line) }).collect()
 }
 
-pub fn logind(node: &Node) -> Verdict {
+pub fn logind(node: &Node) -> CheckResult {
     if node.init == Init::Other {
         return Err(skip("this node has no systemd"));
     }
-    let flaws = &node.logind.as_ref().map_err(of_problem)?.flaws;
-    or_pass(warnings(flaws), "every shutdown delay in its files is valid")
+    let ignored_lines = &node.logind.as_ref().map_err(of_problem)?.ignored_lines;
+    or_pass(warnings(ignored_lines), "every shutdown delay in its files is valid")
 }
 
-pub fn api(node: &Node) -> Verdict {
+pub fn api(node: &Node) -> CheckResult {
     let error = match node.api.as_ref().ok_or_else(|| skip("needs a running node"))? {
         Ok(api) => {
             return pass(format!("it answers, with {}", count(api.pods.values().sum(), "pod")));
@@ -98,8 +98,8 @@ pub fn api(node: &Node) -> Verdict {
     }])
 }
 
-pub fn restart_pending(node: &Node) -> Verdict {
-    let findings = verdict::live(node)?.edited.iter().map(|(daemon, unit, path)| {
+pub fn restart_pending(node: &Node) -> CheckResult {
+    let findings = findings::live(node)?.edited.iter().map(|EditedFile { path, daemon, unit }| {
         finding(Status::Warn, format!("{} was written after {daemon} started", path.display()))
             .at([&Origin::file(path)])
             .with_remedy(format!("check the change, then `systemctl restart {unit}`"))

@@ -6,15 +6,17 @@ use cgward_node::Node;
 use cgward_node::containerd::Handler;
 use cgward_policy::finding::{Finding, Status};
 
-use super::files::where_it_counts;
-use super::verdict::{self, Detail, Verdict, finding, of_problem, or_pass, skip, some_of};
+use super::files::advice_to_move;
+use super::findings::{
+    self, CheckResult, FindingDetails, finding, first_few, of_problem, or_pass, skip,
+};
 
 const PATH_REMEDY: &str = "upgrade containerd to 1.6.21, 1.7.1 or later; or put the shim on \
     containerd's PATH and set runtime_type = \"io.containerd.cgward.v2\", with the options in a \
     file that ConfigPath names";
 
-pub fn served(node: &Node) -> Verdict {
-    let running = verdict::running(node)?.handlers;
+pub fn served(node: &Node) -> CheckResult {
+    let running = findings::running(node)?.handlers;
     let config = node.containerd.config.as_ref().ok();
     let written = config.map_or(running, |config| &config.handlers);
     let restart = format!("`systemctl restart {}`", node.containerd.launch.unit);
@@ -27,9 +29,9 @@ pub fn served(node: &Node) -> Verdict {
     };
 
     let is_gone = |handler: &&Handler| handler.is_ours() && written.get(&handler.name).is_none();
-    for handler in config.iter().flat_map(|config| &config.lost).filter(is_gone) {
+    for handler in config.iter().flat_map(|config| &config.ineffective).filter(is_gone) {
         let trouble = "is lost when containerd merges its files".to_owned();
-        report(Status::Fail, handler, trouble, &where_it_counts(node));
+        report(Status::Fail, handler, trouble, &advice_to_move(node));
     }
     for handler in node.containerd.unimported.iter().filter(is_gone) {
         let root_file = node.containerd.config_path.display();
@@ -41,7 +43,7 @@ pub fn served(node: &Node) -> Verdict {
             "is loaded but in no file, so it ends with containerd's next start".to_owned();
         report(Status::Warn, handler, trouble, &format!("restore it, or finish with {restart}"));
     }
-    // A copy of a node's configuration has no runc, which is no fault of the node.
+    // A copy of a node's configuration has no runc, so runc is looked for only on a running node.
     let is_live = node.live.is_some();
     let matters = |h: &&Handler| h.is_ours() || (is_live && h.name == written.default);
     let checked: Vec<&Handler> = written.all.iter().filter(matters).collect();
@@ -75,10 +77,10 @@ fn is_missing(node: &Node, program: &Path) -> bool {
     !is_hidden && node.programs.get(program).is_some_and(Option::is_none)
 }
 
-fn conclude(findings: Vec<Finding>, checked: &[&Handler]) -> Verdict {
+fn conclude(findings: Vec<Finding>, checked: &[&Handler]) -> CheckResult {
     if findings.is_empty() && !checked.iter().any(|handler| handler.is_ours()) {
         return Err(skip("no handler uses cgward's shim"));
     }
-    let names = some_of(checked.iter().map(|handler| &handler.name));
+    let names = first_few(checked.iter().map(|handler| &handler.name));
     or_pass(findings, format!("in place, with their programs: {names}"))
 }

@@ -3,10 +3,10 @@
 use cgward_node::Node;
 use cgward_policy::finding::Status;
 
-use super::verdict::{self, Verdict, count, finding, observed, pass, skip, some_of};
+use super::findings::{self, CheckResult, count, finding, first_few, observed, pass, skip};
 
-pub fn scopes(node: &Node) -> Verdict {
-    let live = verdict::live(node)?;
+pub fn scopes(node: &Node) -> CheckResult {
+    let live = findings::live(node)?;
     if !node.init.is_systemd() {
         return Err(skip("this node has no systemd"));
     }
@@ -15,17 +15,17 @@ pub fn scopes(node: &Node) -> Verdict {
         return pass("every container scope has its container");
     }
     let message =
-        format!("{} without a container: {}", count(leaked.len(), "scope"), some_of(leaked));
+        format!("{} without a container: {}", count(leaked.len(), "scope"), first_few(leaked));
     let remedy = "look with `systemctl status UNIT`, then `systemctl stop` or `reset-failed` it";
     Ok(vec![finding(Status::Warn, message).with_remedy(remedy)])
 }
 
-pub fn shims(node: &Node) -> Verdict {
-    let leaked = observed(&verdict::live(node)?.leaked_shims)?;
+pub fn shims(node: &Node) -> CheckResult {
+    let leaked = observed(&findings::live(node)?.leaked_shims)?;
     if leaked.is_empty() {
         return pass("every shim has a child or a container");
     }
-    let (shims, pids) = (count(leaked.len(), "shim"), some_of(leaked));
+    let (shims, pids) = (count(leaked.len(), "shim"), first_few(leaked));
     let message = format!("{shims} with no child and no container: pid {pids}");
     Ok(vec![finding(Status::Warn, message).with_remedy("end each with `kill -9 PID`")])
 }

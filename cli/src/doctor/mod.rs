@@ -5,12 +5,12 @@ pub mod controllers;
 pub mod driver;
 mod facts;
 mod files;
+pub mod findings;
 mod handlers;
 mod leftovers;
-pub mod obstacles;
+pub mod manual_steps;
 mod period;
 mod shutdown;
-pub mod verdict;
 mod versions;
 
 use cgward_policy::finding::{Finding, Status};

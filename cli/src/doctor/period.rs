@@ -1,4 +1,4 @@
-//! Whether this node can hold the kubelet's CPU period.
+//! Whether the kernel, the kubelet and systemd all support the kubelet's CPU period.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
 use super::driver::in_use;
-use super::verdict::{self, Detail, Verdict, finding, pass, skip, unknown};
+use super::findings::{self, CheckResult, FindingDetails, finding, pass, skip, unknown};
 
 const KERNEL_BOUNDS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
 const SYSTEMD_KNOWS_PERIODS: u32 = 242;
@@ -18,15 +18,15 @@ const GATE: &str = "CustomCPUCFSQuotaPeriod";
 /// The first kubelet that may not need the gate.
 const GATE_ENDS: u32 = 36;
 
-pub fn holdable(node: &Node) -> Verdict {
-    let (kubelet, settings) = verdict::kubelet(node)?;
+pub fn supported(node: &Node) -> CheckResult {
+    let (kubelet, settings) = findings::kubelet(node)?;
     let Sourced { value: period, source } = &settings.cpu_period;
     let complain = |status, trouble: &str, remedy: &str| {
         let message = format!("cpuCFSQuotaPeriod is {period:?} ({source}), {trouble}");
         Ok(vec![finding(status, message).at(source.origin()).with_remedy(remedy)])
     };
     if *period == DEFAULT_CPU_PERIOD {
-        return pass("100ms, which every node holds");
+        return pass("100ms, which every node supports");
     }
     if !KERNEL_BOUNDS.contains(period) {
         return complain(Status::Fail, "outside the kernel's bounds", "choose 1ms to 1s");
@@ -68,7 +68,7 @@ pub fn holdable(node: &Node) -> Verdict {
             );
         }
     }
-    // The kernel's least quota is a millisecond.
+    // The kernel's smallest quota is one millisecond.
     let least_millicores = 1_000_000u128.div_ceil(period.as_micros());
-    pass(format!("{period:?} holds; a limit under {least_millicores}m is raised to that"))
+    pass(format!("{period:?} is supported; a limit under {least_millicores}m is raised to that"))
 }

@@ -8,15 +8,17 @@ use cgward_node::kubelet::Kubelet;
 use cgward_node::source::Sourced;
 use cgward_policy::finding::{Finding, Status};
 
-use super::verdict::{self, Detail, Verdict, finding, observed, of_problem, pass, skip, span};
+use super::findings::{
+    self, CheckResult, FindingDetails, finding, format_duration, observed, of_problem, pass, skip,
+};
 
 fn configured(node: &Node) -> Result<(&Kubelet, &Sourced<Duration>), Box<Finding>> {
-    let (kubelet, settings) = verdict::kubelet(node)?;
+    let (kubelet, settings) = findings::kubelet(node)?;
     let grace = settings.shutdown_grace.as_ref();
     Ok((kubelet, grace.ok_or_else(|| skip("graceful shutdown is not configured"))?))
 }
 
-pub fn delay(node: &Node) -> Verdict {
+pub fn delay(node: &Node) -> CheckResult {
     let (_, Sourced { value: grace, source: asked }) = configured(node)?;
     if node.init == Init::Other {
         let message = format!("the kubelet wants {grace:?} ({asked}), but this node has no logind");
@@ -29,7 +31,7 @@ pub fn delay(node: &Node) -> Verdict {
     if now.value >= *grace {
         return pass(format!(
             "logind allows {} ({source}); the kubelet wants {grace:?}",
-            span(*delay)
+            format_duration(*delay)
         ));
     }
     if delay >= grace {
@@ -38,14 +40,14 @@ pub fn delay(node: &Node) -> Verdict {
     let message = format!(
         "the kubelet wants {grace:?} ({asked}), but logind allows {} ({source}) even after the \
          kubelet writes 99-kubelet.conf: pods get no time at all",
-        span(*delay)
+        format_duration(*delay)
     );
     let found = finding(Status::Fail, message).at(source.origin()).at(asked.origin());
     Ok(vec![found.with_remedy("run `cgward fix shutdown-delay`, then restart the kubelet")])
 }
 
-pub fn inhibitor(node: &Node) -> Verdict {
-    let live = verdict::live(node)?;
+pub fn inhibitor(node: &Node) -> CheckResult {
+    let live = findings::live(node)?;
     let (kubelet, Sourced { value: grace, source }) = configured(node)?;
     if !kubelet.is_running() {
         return Err(skip("the kubelet is not running"));
@@ -57,9 +59,9 @@ pub fn inhibitor(node: &Node) -> Verdict {
     let loaded = *observed(&live.logind_delay)?;
     let trouble = match holds_lock {
         true if loaded >= *grace => {
-            return pass(format!("the kubelet holds a lock for {}", span(loaded)));
+            return pass(format!("the kubelet holds a lock for {}", format_duration(loaded)));
         }
-        true => format!("logind honours its lock for only {}", span(loaded)),
+        true => format!("logind honours its lock for only {}", format_duration(loaded)),
         false => "it holds no delay lock, and tries only when it starts".to_owned(),
     };
     let is_capped =

@@ -6,23 +6,24 @@ use cgward_node::version::Version;
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
-use super::verdict::{Verdict, finding, or_pass, skip};
+use super::findings::{CheckResult, finding, or_pass, skip};
 
-/// What is known of the node. A combination with an unknown part is not reported.
+/// The versions on the node, as far as they are known. A combination with an unknown part is not
+/// reported.
 #[derive(Debug, Default)]
-struct Stack {
+struct Versions {
     kubelet: Option<Version>,
     fails_on_v1: Option<bool>,
     containerd: Option<Version>,
     has_runtime_path: bool,
     cgroup: Option<CgroupVersion>,
-    /// These two only where a handler uses the systemd driver.
+    /// This and `runc` are set only if a handler uses the systemd driver.
     systemd: Option<u32>,
     runc: Vec<Version>,
 }
 
 struct Combination {
-    applies: fn(&Stack) -> bool,
+    applies: fn(&Versions) -> bool,
     status: Status,
     trouble: &'static str,
     remedy: &'static str,
@@ -85,12 +86,12 @@ fn before<T: PartialOrd>(known: Option<T>, bound: T) -> bool {
     known.is_some_and(|known| known < bound)
 }
 
-pub fn combinations(node: &Node) -> Verdict {
+pub fn combinations(node: &Node) -> CheckResult {
     let live = node.live.as_ref();
     let handlers = node.running().map_or(&[][..], |setup| &setup.handlers.all);
     let systemd_handlers = || handlers.iter().filter(|handler| handler.driver == Driver::Systemd);
     let runc = systemd_handlers().filter(|handler| !handler.runs_our_shim());
-    let stack = Stack {
+    let versions = Versions {
         kubelet: node.kubelet.as_ref().and_then(|kubelet| kubelet.version),
         fails_on_v1: node.settings().and_then(|settings| settings.fails_on_cgroup_v1),
         containerd: Some(node.containerd.version).filter(|_| !node.containerd.is_version_assumed),
@@ -99,10 +100,10 @@ pub fn combinations(node: &Node) -> Verdict {
         systemd: systemd_handlers().next().and(node.init.systemd_version()),
         runc: runc.filter_map(|handler| live?.runc.get(handler.runtime()?).copied()).collect(),
     };
-    let found = COMBINATIONS.iter().filter(|combination| (combination.applies)(&stack));
+    let found = COMBINATIONS.iter().filter(|combination| (combination.applies)(&versions));
     let findings: Vec<_> =
         found.map(|bad| finding(bad.status, bad.trouble).with_remedy(bad.remedy)).collect();
-    let is_unsure = stack.kubelet.is_none() || stack.containerd.is_none();
+    let is_unsure = versions.kubelet.is_none() || versions.containerd.is_none();
     if findings.is_empty() && live.is_none() && is_unsure {
         return Err(skip("the files do not show the versions"));
     }
@@ -117,31 +118,35 @@ mod tests {
     fn each_combination_applies_alone_and_ends_at_its_bound() {
         let kubelet = |minor| Some(Version(1, minor, 0));
         let (v1, v2) = (Some(CgroupVersion::V1), Some(CgroupVersion::V2));
-        let none = Stack::default;
-        let with_containerd = |minor, old| Stack {
+        let none = Versions::default;
+        let with_containerd = |minor, old| Versions {
             kubelet: kubelet(minor),
             containerd: Some(Version(1, old, 9)),
             ..none()
         };
-        let on_v1 =
-            |minor, runc| Stack { kubelet: kubelet(minor), cgroup: v1, runc: vec![runc], ..none() };
-        let with_systemd = |version| Stack { cgroup: v2, systemd: Some(version), ..none() };
+        let on_v1 = |minor, runc| Versions {
+            kubelet: kubelet(minor),
+            cgroup: v1,
+            runc: vec![runc],
+            ..none()
+        };
+        let with_systemd = |version| Versions { cgroup: v2, systemd: Some(version), ..none() };
         let with_path =
-            |version| Stack { containerd: Some(version), has_runtime_path: true, ..none() };
+            |version| Versions { containerd: Some(version), has_runtime_path: true, ..none() };
         let pairs = [
             (with_containerd(26, 5), with_containerd(26, 6)),
             (with_containerd(36, 7), with_containerd(35, 7)),
             (
                 on_v1(35, Version(1, 2, 0)),
-                Stack { fails_on_v1: Some(false), ..on_v1(35, Version(1, 2, 0)) },
+                Versions { fails_on_v1: Some(false), ..on_v1(35, Version(1, 2, 0)) },
             ),
             (with_systemd(243), with_systemd(244)),
             (on_v1(30, Version(1, 1, 6)), on_v1(30, Version(1, 1, 7))),
             (on_v1(34, Version(1, 3, 2)), on_v1(34, Version(1, 3, 1))),
             (with_path(Version(1, 6, 20)), with_path(Version(1, 6, 21))),
         ];
-        let applying = |stack: &Stack| -> Vec<usize> {
-            (0..COMBINATIONS.len()).filter(|&i| (COMBINATIONS[i].applies)(stack)).collect()
+        let applying = |versions: &Versions| -> Vec<usize> {
+            (0..COMBINATIONS.len()).filter(|&i| (COMBINATIONS[i].applies)(versions)).collect()
         };
         for (index, (bad, good)) in pairs.iter().enumerate() {
             assert_eq!(applying(bad), [index], "{bad:?}");

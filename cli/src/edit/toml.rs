@@ -1,18 +1,18 @@
 //! Edits of a TOML file that leave every other byte alone.
 //!
-//! Each is first made on the text, at places that the parser names, and is kept only if the result
-//! parses to what was meant. Layouts that defeat this, such as inline tables, go through
-//! `toml_edit`, which keeps comments but may respell keys.
+//! Each edit is first made on the text, at positions that the parser gives, and is kept only if the
+//! result parses to what was meant. Where that fails, as it does for inline tables, `toml_edit`
+//! rewrites the document. It keeps comments, but may quote keys differently.
 
 use std::ops::Range;
 
 use serde_json::{Map, Value as Json};
 use toml_edit::{Document, DocumentMut, Item, Key, Table, Value};
 
-/// Starts the comment above each table that we add. The comment goes when the table does.
+/// The start of the comment above each table that `install` adds. It is removed with the table.
 pub const MARK: &str = "# Added by cgward install";
 
-/// What a file says, whatever its spelling. Empty tables say nothing.
+/// The file's values, however they are spelled. Empty tables are left out.
 pub fn meaning(text: &str) -> Option<Json> {
     Some(json(Document::parse(text).ok()?.as_item()))
 }
@@ -27,7 +27,7 @@ pub fn spelling<'a>(text: &'a str, keys: &[&str]) -> Option<&'a str> {
     text.get(find(document.as_item(), keys)?.as_value()?.span()?)
 }
 
-/// A table with its subtables, as lines.
+/// Formats a table and its subtables as TOML.
 pub fn table_text(keys: &[&str], table: &Map<String, Json>) -> String {
     let mut text = format!("[{}]\n", dotted(keys));
     for (key, value) in table.iter().filter_map(|(key, value)| Some((key, scalar(value)?))) {
@@ -49,7 +49,7 @@ pub fn append(text: &str, lines: &str) -> String {
     text.to_owned() + &with_endings_of(text, &format!("{gap}{lines}"))
 }
 
-/// Adds the table at `keys`, which `lines` spells out and the file must not have.
+/// Adds the table at `keys`, which the file must not have yet. `lines` is that table as TOML.
 pub fn add_table(text: &str, keys: &[&str], lines: &str) -> Option<String> {
     let added = lines.parse::<DocumentMut>().ok()?;
     let table = find(added.as_item(), keys)?.clone();
@@ -136,7 +136,7 @@ fn remove_in_place(text: &str, keys: &[&str]) -> Option<String> {
     let mut spans = Vec::new();
     collect_spans(find(document.as_item(), keys)?, &mut spans);
     let is_marked = |start| text[line_above(text, start)].trim_start().starts_with(MARK);
-    // A header of ours goes with its last value.
+    // A header that we added is removed along with its last value.
     let parent = find(document.as_item(), keys.split_last()?.1)?;
     if let Some(header) = header_of(parent).filter(|&header| is_marked(header))
         && find(document.as_item(), keys)?.is_value()
@@ -172,7 +172,7 @@ fn whole_lines(text: &str, span: Range<usize>) -> Range<usize> {
     start..text[span.end..].find('\n').map_or(text.len(), |at| span.end + at + 1)
 }
 
-/// Empty above the first line.
+/// The line above the one that holds `offset`. The range is empty if there is none.
 fn line_above(text: &str, offset: usize) -> Range<usize> {
     let end = whole_lines(text, offset..offset).start.checked_sub(1);
     end.map_or(0..0, |end| whole_lines(text, end..end))
@@ -226,7 +226,7 @@ fn dotted(keys: &[&str]) -> String {
 fn scalar(value: &Json) -> Option<String> {
     match value {
         Json::Null | Json::Object(_) => None,
-        // JSON's escapes are all TOML's too, which also forbids a bare DEL.
+        // Every JSON escape is valid in TOML, but TOML also requires DEL to be escaped.
         other => Some(other.to_string().replace('\x7f', "\\u007f")),
     }
 }

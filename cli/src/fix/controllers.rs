@@ -5,34 +5,39 @@ use std::path::{Path, PathBuf};
 
 use cgward_node::Node;
 use cgward_node::live::PIN_UNIT;
-use cgward_node::live::controllers::{NEEDED_V2, Withheld};
+use cgward_node::live::controllers::{MissingCause, NEEDED_V2};
 use cgward_node::root::{Entry, Root};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned, Step};
-use crate::doctor::controllers::{caused_by_units, harmful_vetoes};
+use crate::doctor::controllers::{caused_by_units, needed_but_disabled};
 
 const UNITS: &str = "/etc/systemd/system";
-/// Drop-ins apply in order of name, and these must have the last word.
+/// Drop-ins apply in order of name, and ours must apply last.
 const DROP_IN: &str = "zz-cgward-controllers.conf";
 const HEADER: &str = "# Written by `cgward fix`; `cgward fix --undo` removes it.";
 
-/// Lifts `DisableControllers` for the needed controllers, and delegates them to a user's service.
+/// Takes the needed controllers out of `DisableControllers`, and delegates them to a rootless
+/// kubelet's `user@` service.
 pub fn enable(node: &Node, root: &mut Root) -> Planned {
     let needed = NEEDED_V2.join(" ");
-    let mut units: BTreeSet<&str> = harmful_vetoes(node).iter().map(|veto| &*veto.slice).collect();
+    let mut units: BTreeSet<&str> =
+        needed_but_disabled(node).iter().map(|disabled| &*disabled.slice).collect();
     for slice in &units {
-        let vetoes = node.vetoes.iter().flatten().filter(|veto| veto.slice == *slice);
-        let kept = vetoes.map(|veto| veto.controller.as_str()).filter(|name| {
-            !NEEDED_V2.contains(name) && name.chars().all(|c| c.is_ascii_lowercase() || c == '-')
-        });
+        let disabled_controllers =
+            node.disabled_controllers.iter().flatten().filter(|disabled| disabled.slice == *slice);
+        let kept =
+            disabled_controllers.map(|disabled| disabled.controller.as_str()).filter(|name| {
+                !NEEDED_V2.contains(name)
+                    && name.chars().all(|c| c.is_ascii_lowercase() || c == '-')
+            });
         let kept: String = kept.map(|name| format!("DisableControllers={name}\n")).collect();
         root.stage_text(
             &drop_in(slice),
             format!("{HEADER}\n[Slice]\nDisableControllers=\n{kept}"),
         )?;
     }
-    for (_, cause) in node.live.iter().flat_map(|live| &live.withheld) {
-        if let Withheld::UserService(service) = cause {
+    for (_, cause) in node.live.iter().flat_map(|live| &live.missing_controllers) {
+        if let MissingCause::UserService(service) = cause {
             root.stage_text(
                 &drop_in(service),
                 format!("{HEADER}\n[Service]\nDelegate={needed}\n"),
@@ -41,10 +46,10 @@ pub fn enable(node: &Node, root: &mut Root) -> Planned {
         }
     }
     let next = node.reread(root);
-    if let Some(veto) = harmful_vetoes(&next).first() {
+    if let Some(disabled) = needed_but_disabled(&next).first() {
         return Err(CannotFix(format!(
             "{} is read after any drop-in of ours; edit it",
-            veto.origin
+            disabled.origin
         )));
     }
     let names: Vec<&str> = units.into_iter().collect();
@@ -59,9 +64,10 @@ fn drop_in(unit: &str) -> PathBuf {
     format!("{UNITS}/{unit}.d/{DROP_IN}").into()
 }
 
-/// A unit of its own needs no reload of systemd, which would reset containers' limits.
+/// Installs a unit that asks systemd for the controllers. Unlike a drop-in, a new unit needs no
+/// reload of systemd, which could reset containers' limits.
 pub fn pin(node: &Node, root: &mut Root) -> Planned {
-    let slice = node.tree().parent_slice();
+    let slice = node.kubepods_tree().parent_slice();
     let kubelet = node.kubelet.as_ref().map_or("kubelet.service", |kubelet| &kubelet.launch.unit);
     let is_name =
         |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@:".contains(c));

@@ -1,4 +1,4 @@
-//! Mends the choice of driver.
+//! Corrects the cgroup driver of containerd's handlers and of the kubelet.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -12,19 +12,19 @@ use cgward_policy::Driver;
 use super::driver_text;
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
 use crate::doctor::driver::in_use;
-use crate::doctor::obstacles::{obstacle, place_of, switch_obstacle};
-use crate::doctor::verdict::some_of;
+use crate::doctor::findings::first_few;
+use crate::doctor::manual_steps::{manual_steps_for_handler, manual_steps_for_node, place_of};
 
-/// Gives each idle runc handler the kubelet's driver.
+/// Gives the kubelet's driver to each runc handler that has no pods.
 pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     let Ok((running, kubelet)) = in_use(node) else { return Ok(None) };
     let driver = kubelet.driver;
     let written = written_handlers(node)?;
-    let mendable = |handler: &&Handler| {
-        handler.disagrees_with(driver) && obstacle(node, handler, driver).is_none()
+    let is_fixable = |handler: &&Handler| {
+        handler.disagrees_with(driver) && manual_steps_for_handler(node, handler, driver).is_none()
     };
     let mut names: BTreeSet<String> =
-        written.iter().filter(mendable).map(|h| h.name.clone()).collect();
+        written.iter().filter(is_fixable).map(|h| h.name.clone()).collect();
     let next = set_handlers(node, root, &names, driver)?;
     if next.configured().and_then(|setup| setup.kubelet).is_none_or(|next| next.driver != driver) {
         return Err(CannotFix(format!(
@@ -33,7 +33,7 @@ pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     }
     let summary = format!("give {} the {driver} driver", Vec::from_iter(names.clone()).join(", "));
 
-    // An earlier run may have mended the file, which leaves the restart.
+    // An earlier run may have corrected the file already, so that only the restart is left to do.
     let is_idle = |handler: &&Handler| !node.may_run_pods(Some(&handler.name));
     let stale = running
         .handlers
@@ -56,10 +56,11 @@ pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     }))
 }
 
-/// Sets both sides to the driver that suits the init system.
+/// Sets containerd and the kubelet to the driver that suits the init system.
 pub fn match_init_system(node: &Node, root: &mut Root) -> Planned {
     let driver = Driver::from_systemd_cgroup(node.init.is_systemd());
-    let Some(settings) = node.settings().filter(|_| switch_obstacle(node, driver).is_none()) else {
+    let Some(settings) = node.settings().filter(|_| manual_steps_for_node(node, driver).is_none())
+    else {
         return Ok(None);
     };
     let differing = written_handlers(node)?.iter().filter(|handler| handler.disagrees_with(driver));
@@ -114,6 +115,6 @@ fn set_handlers(
 }
 
 fn uneditable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> CannotFix {
-    let files = some_of(paths.into_iter().map(|path| path.display()));
+    let files = first_few(paths.into_iter().map(|path| path.display()));
     CannotFix(format!("no edit of {files} sets the driver and nothing else; set it by hand"))
 }

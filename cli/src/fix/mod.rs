@@ -23,14 +23,14 @@ use session::Session;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The checks of `doctor` whose faults to mend; with none, only lists what could be done
+    /// The checks of `doctor` whose faults to fix; with none, only lists what could be done
     #[arg(value_name = "CHECK", hide_possible_values = true,
           value_parser = PossibleValuesParser::new(CHECKS.iter().map(|check| check.id)))]
     checks: Vec<String>,
     /// Repair the limits of one running container
     #[arg(long, value_name = "ID", conflicts_with_all = ["checks", "all", "undo", "sysroot"])]
     container: Option<String>,
-    /// Mend all that can be mended, of the node and of its containers
+    /// Fix everything that can be fixed, on the node and in its containers
     #[arg(long, conflicts_with = "checks")]
     all: bool,
     /// Show the changes, and make none

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cgward_node::Node;
-use cgward_node::source::Problem;
+use cgward_node::source::FileProblem;
 use cgward_policy::finding::Finding;
 
 /// `None` means that `fix` has nothing to offer, and that the check's own remedy stands.
@@ -43,8 +43,8 @@ impl Covers {
 #[error("{0}")]
 pub struct CannotFix(pub String);
 
-impl From<Problem> for CannotFix {
-    fn from(problem: Problem) -> Self {
+impl From<FileProblem> for CannotFix {
+    fn from(problem: FileProblem) -> Self {
         Self(format!("{problem}; {}", problem.remedy))
     }
 }

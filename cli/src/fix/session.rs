@@ -75,7 +75,7 @@ impl Session {
             && let Err(error) = self.apply(check.id, remedy, &mut left).await
         {
             for fault in left.iter_mut().filter(|finding| is_fault(finding)) {
-                fault.remedy = Some(format!("not mended: {error:#}"));
+                fault.remedy = Some(format!("not fixed: {error:#}"));
             }
         }
         let is_reported = |finding: &Finding| match finding.status {

@@ -10,8 +10,8 @@ use cgward_policy::systemd_syntax::{assignments, lines};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
 
-/// Silences every assignment that is read after the kubelet's. A file of ours that sorted last
-/// would do for today, and then cap the next increase of the grace period in its turn.
+/// Disables every assignment of the delay that is read after the kubelet's drop-in. Adding a file
+/// of ours that sorts last would work today, but would block the next increase of the grace period.
 pub fn raise_delay(node: &Node, root: &mut Root) -> Planned {
     let Some(grace) = node.shutdown_grace().map(|grace| grace.value) else { return Ok(None) };
     if node.init == Init::Other {
@@ -23,7 +23,7 @@ pub fn raise_delay(node: &Node, root: &mut Root) -> Planned {
     later.retain(|path| !path.ends_with("systemd/logind.conf") && file_name(path) > file_name(own));
     later.dedup();
     for path in later {
-        silence(root, path)?;
+        disable_delay(root, path)?;
     }
     let read = |root: &Root| Logind::read(root, node.init.systemd_version());
     if read(root)?.delay.value < grace {
@@ -31,7 +31,7 @@ pub fn raise_delay(node: &Node, root: &mut Root) -> Planned {
     }
     let result = read(root)?;
     if result.delay.value < grace {
-        let stop = result.flaws.last().cloned();
+        let stop = result.ignored_lines.last().cloned();
         return Err(stop
             .map_or_else(|| CannotFix(format!("{} still wins", result.delay.source)), Into::into));
     }
@@ -43,9 +43,9 @@ pub fn raise_delay(node: &Node, root: &mut Root) -> Planned {
     }))
 }
 
-/// Only `/etc` is written. A vendor's file is hidden by one of the same name: a mask, or a copy
-/// that keeps its other settings.
-fn silence(root: &mut Root, path: &Path) -> Result<(), CannotFix> {
+/// Disables the delay in one file, writing only below `/etc`. A vendor's file is hidden by one of
+/// the same name: a link to `/dev/null`, or a copy that keeps its other settings.
+fn disable_delay(root: &mut Root, path: &Path) -> Result<(), CannotFix> {
     let local = Path::new(LOCAL_DROP_INS).join(&*file_name(path));
     let text = root.read_utf8(path)?.unwrap_or_default();
     let settings = assignments(&text.body);
@@ -67,7 +67,7 @@ fn silence(root: &mut Root, path: &Path) -> Result<(), CannotFix> {
     Ok(root.stage(&local, Entry::File(text.encode_edited(&lines.concat())))?)
 }
 
-/// The kubelet takes its lock only when it starts.
+/// Plans a restart of the kubelet, which takes its inhibitor lock only when it starts.
 pub fn retake_lock(node: &Node, _: &mut Root) -> Planned {
     let allowed = node.logind_after_kubelet.as_ref().map_err(Clone::clone)?.delay.value;
     Ok(node.shutdown_grace().filter(|grace| grace.value <= allowed).map(|_| FixPlan {

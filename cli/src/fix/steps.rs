@@ -9,12 +9,12 @@ use cgward_node::live::PIN_UNIT;
 use tokio::time::{Instant, sleep};
 
 use super::plan::Step;
-use crate::doctor::verdict::span;
+use crate::doctor::findings::format_duration;
 
 const RELOAD_DEADLINE: Duration = Duration::from_secs(10);
 const RELOAD_POLL: Duration = Duration::from_millis(50);
 
-/// Takes a step, and says what it saw.
+/// Carries out a step, and returns a description of its result.
 pub(super) async fn take(step: Step) -> Result<String> {
     match step {
         Step::ReloadSystemd => {
@@ -28,11 +28,15 @@ pub(super) async fn take(step: Step) -> Result<String> {
             let give_up = Instant::now() + RELOAD_DEADLINE;
             loop {
                 let loaded = logind::delay(&bus).await?;
-                let seen = format!("logind reports {}", span(loaded));
+                let seen = format!("logind reports {}", format_duration(loaded));
                 if loaded == expected {
                     return Ok(seen);
                 }
-                ensure!(Instant::now() < give_up, "{seen} after a reload, not {}", span(expected));
+                ensure!(
+                    Instant::now() < give_up,
+                    "{seen} after a reload, not {}",
+                    format_duration(expected)
+                );
                 sleep(RELOAD_POLL).await;
             }
         }

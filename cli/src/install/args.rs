@@ -7,7 +7,7 @@ use crate::options::Target;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Each run describes the handler in full: one without --audit or \
-    --set-as-default takes back an earlier run's.")]
+    --set-as-default undoes that option of an earlier run.")]
 pub struct Args {
     /// The new handler's name, which a RuntimeClass refers to
     #[arg(long, value_name = "NAME", default_value = handler::DEFAULT_NAME,

@@ -15,7 +15,8 @@ use crate::exit::Misuse;
 pub const DEFAULT_NAME: &str = "cgward";
 const OUR_TYPE: &str = "io.containerd.cgward.v2";
 
-/// A name that a RuntimeClass can hold. It is then also safe as a key and in a file name.
+/// Accepts a name that is valid in a RuntimeClass. Such a name is also safe as a TOML key and in a
+/// file name.
 pub fn parse_name(name: &str) -> Result<String, &'static str> {
     let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     let is_label = (1..=63).contains(&name.len())
@@ -25,7 +26,7 @@ pub fn parse_name(name: &str) -> Result<String, &'static str> {
     is_label.then(|| name.to_owned()).ok_or(rule)
 }
 
-/// The handlers that a file's comments say we added.
+/// The handlers that `install` added to a file, according to the comments that it left there.
 pub fn marked_in(text: &str) -> impl Iterator<Item = &str> {
     text.lines().filter_map(|line| {
         let rest = line.trim_start().strip_prefix(MARK)?.strip_prefix(": handler ")?;
@@ -33,20 +34,23 @@ pub fn marked_in(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Older versions accept `runtime_path`, and silently start the stock shim all the same.
+/// Older versions accept `runtime_path`, but silently start the stock shim anyway.
 pub fn honours_runtime_path(node: &Node) -> bool {
     !cgward_node::containerd::ignores_runtime_path(node.containerd.version)
 }
 
 /// Fails if no handler of ours could work under this name.
-pub fn ensure_room(node: &Node, config: &Config, name: &str) -> Result<()> {
+pub fn ensure_can_add(node: &Node, config: &Config, name: &str) -> Result<()> {
     if let Some(origin) = &config.cri_disabled {
         let message = format!("{origin} turns off the CRI plugin, and with it every handler");
         return Err(refusal(message, "take \"cri\" out of disabled_plugins"));
     }
-    // A containerd newer than the assumed one reads them, and ours could then displace them.
-    if let Some(lost) = config.lost.first().filter(|_| node.containerd.is_version_assumed) {
-        let place = lost.origin.as_ref().map(ToString::to_string).unwrap_or_default();
+    // A containerd newer than the assumed one does read those handlers, and ours could then
+    // displace them.
+    if let Some(ineffective) =
+        config.ineffective.first().filter(|_| node.containerd.is_version_assumed)
+    {
+        let place = ineffective.origin.as_ref().map(ToString::to_string).unwrap_or_default();
         let message = format!("whether containerd reads {place} depends on its version");
         return Err(refusal(message, "give --containerd-version"));
     }
@@ -78,8 +82,9 @@ pub fn source<'a>(handlers: &'a Handlers, named: Option<&str>) -> Result<&'a Han
     Err(Misuse(format!("--from-handler: {fault}; {choices}")).into())
 }
 
-/// The driver that the node uses, then the other: ours may be the handler from which containerd 2
-/// takes its answer to the kubelet, and that answer must not change.
+/// The drivers to try for our handler: the node's, then the other. The second is needed where
+/// containerd 2 would report our handler's driver to the kubelet, because that answer must not
+/// change.
 pub fn drivers(node: &Node, source: &Handler) -> [Driver; 2] {
     let in_use = node.configured().and_then(|setup| {
         let default = setup.handlers.get(&setup.handlers.default).filter(|h| h.is_runc());
@@ -89,15 +94,16 @@ pub fn drivers(node: &Node, source: &Handler) -> [Driver; 2] {
     [is_systemd, !is_systemd].map(Driver::from_systemd_cgroup)
 }
 
-pub struct Draft {
+pub struct NewHandler {
     name: String,
     source: String,
     settings: Map<String, Value>,
-    /// The options, where containerd would not pass them on, and the file that holds them instead.
+    /// If this containerd cannot pass options to the shim: the path and text of the file that holds
+    /// them.
     pub options_file: Option<(PathBuf, String)>,
 }
 
-impl Draft {
+impl NewHandler {
     pub fn new(node: &Node, name: &str, source: &Handler, shim: &Path, driver: Driver) -> Self {
         let mut settings = source.settings.as_object().cloned().unwrap_or_default();
         let written = settings.remove("options");
@@ -108,7 +114,8 @@ impl Draft {
         if honours_runtime_path(node) {
             settings.insert("runtime_type".into(), json!(RUNC_TYPE));
             settings.insert("runtime_path".into(), json!(shim.to_string_lossy()));
-            // A handler without options has no say in containerd's answer to the kubelet.
+            // containerd ignores a handler without options when it reports a driver, so none are
+            // added needlessly.
             if source.has_options || driver == Driver::Systemd {
                 settings.insert("options".into(), options.into());
             }
@@ -130,8 +137,8 @@ impl Draft {
             + &toml::table_text(&handler_keys(plugin, name), settings)
     }
 
-    pub fn is(&self, handler: &Handler) -> bool {
-        let says = |settings| toml::meaning(&toml::table_text(&["handler"], settings));
-        handler.settings.as_object().is_some_and(|found| says(found) == says(&self.settings))
+    pub fn matches(&self, handler: &Handler) -> bool {
+        let values = |settings| toml::meaning(&toml::table_text(&["handler"], settings));
+        handler.settings.as_object().is_some_and(|found| values(found) == values(&self.settings))
     }
 }

@@ -2,9 +2,9 @@
 
 mod args;
 mod compact;
+mod destination;
 mod handler;
 mod outcome;
-mod place;
 mod plan;
 mod removal;
 mod restart;
@@ -23,10 +23,10 @@ use crate::edit::{Change, Journal, Purpose, Record};
 use crate::exit::Exit;
 use crate::options::Global;
 pub use args::Args;
+use destination::FileFormat;
 use outcome::{Outcome, SERVED, refusal};
-use place::Form;
-use plan::Plan;
-use restart::Daemon;
+use plan::InstallPlan;
+use restart::ContainerdService;
 use shim::Shim;
 
 const ID: &str = "install";
@@ -48,23 +48,24 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
         return Ok(());
     }
 
-    let daemon = Daemon::of(&node, &root, global);
+    let service = ContainerdService::of(&node, &root, global);
     let is_pending = is_pending(args, &node, &root, journal.records());
     let is_stale = root.is_live() && (is_pending || is_stale(args, &node, &plan));
-    let must_restart = args.restart && is_stale && plan.place.form != Form::NodeConfig;
+    let must_restart =
+        args.restart && is_stale && plan.destination.file_format != FileFormat::NodeConfig;
     if root.is_live() {
-        shim.try_out().await?;
+        shim.ensure_runs().await?;
         validate::with_containerd(&plan.next, &plan.preview, Some(&args.handler)).await?;
     }
     if must_restart {
-        daemon.check(&plan.next).await?;
+        service.check(&plan.next).await?;
     }
     let changes = net_changes(&root, &plan)?;
     if args.writes() {
         for step in &plan.steps {
             compact::before_adding(&step.purpose, &node, &root, &mut journal)?;
         }
-        journal.apply(&Purpose::ShimFiles, &shim.receipt(&root)?)?;
+        journal.apply(&Purpose::ShimFiles, &shim.mark_as_copy(&root)?)?;
         let earlier = journal.records().len();
         let written = shim.copy(&root).and_then(|()| {
             plan.steps.iter().try_for_each(|step| journal.apply(&step.purpose, &step.changes))
@@ -73,11 +74,12 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
             roll_back(&root, &mut journal, earlier)?;
             return Err(error);
         }
-        if must_restart && let Err(failure) = confirm(args, &daemon, &plan).await {
-            // With nothing new to write, the suspect is what an earlier run wrote.
-            let suspects = usize::from(plan.steps.is_empty() && is_pending);
-            roll_back(&root, &mut journal, earlier - suspects)?;
-            return Err(daemon.recover(&failure).await);
+        if must_restart && let Err(failure) = confirm(args, &service, &plan).await {
+            // If this run wrote nothing, the likely cause is what the run before it wrote, so that
+            // is undone.
+            let earlier_to_undo = usize::from(plan.steps.is_empty() && is_pending);
+            roll_back(&root, &mut journal, earlier - earlier_to_undo)?;
+            return Err(service.recover(&failure).await);
         }
     }
     outcome.changes = changes;
@@ -91,55 +93,61 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
             outcome.warn("shim-missing", message, "copy it there, or name it with --shim");
         }
     } else if !is_stale || (must_restart && args.writes()) {
-        let how = if is_stale { format!("restarted {}; ", daemon.unit) } else { String::new() };
+        let how = if is_stale { format!("restarted {}; ", service.unit) } else { String::new() };
         outcome.say(SERVED, Status::Pass, format!("{how}containerd serves handler {name:?}"));
     } else if must_restart {
-        outcome.say(SERVED, Status::Skip, format!("would restart {}", daemon.unit));
-    } else if plan.place.form == Form::NodeConfig {
+        outcome.say(SERVED, Status::Skip, format!("would restart {}", service.unit));
+    } else if plan.destination.file_format == FileFormat::NodeConfig {
         let (message, remedy) = ("nodeadm reads the new file only at boot", "reboot the node");
         if args.restart {
             return Err(refusal(message, remedy));
         }
         outcome.warn(SERVED, message, remedy);
     } else {
-        outcome.warn(SERVED, format!("containerd has yet to load {name:?}"), daemon.remedy());
+        outcome.warn(SERVED, format!("containerd has yet to load {name:?}"), service.remedy());
     }
     Ok(())
 }
 
-/// Whether an earlier run's write is the last that its file has seen, and containerd has not loaded
-/// it. Someone else's edit is no reason for us to restart containerd.
+/// Whether the latest change to a file is an earlier `install`'s, and containerd has not loaded it.
+/// An edit by someone else is no reason for us to restart containerd.
 fn is_pending(args: &Args, node: &Node, root: &Root, records: &[Record]) -> bool {
     let edited = || node.live.iter().flat_map(|live| &live.edited);
     let is_served = node.api().is_some_and(|api| api.handlers.get(&args.handler).is_some());
     let is_unloaded = |change: &Change| {
         root.entry(&change.path).is_ok_and(|entry| entry == change.after)
-            && (!is_served || edited().any(|(_, _, path)| *path == change.path))
+            && (!is_served || edited().any(|file| file.path == change.path))
     };
     let last = records.last().filter(|last| last.handler() == Some(&args.handler));
     last.is_some_and(|last| last.changes.iter().any(is_unloaded))
 }
 
-/// Whether containerd runs on anything but the planned handler.
-fn is_stale(args: &Args, node: &Node, plan: &Plan) -> bool {
+/// Whether what containerd has loaded differs from the planned handler.
+fn is_stale(args: &Args, node: &Node, plan: &InstallPlan) -> bool {
     let (Some(api), Ok(config)) = (node.api(), &plan.next.containerd.config) else { return true };
     let purpose = Purpose::Handler(args.handler.clone());
     plan.steps.iter().any(|step| step.purpose == purpose)
         || !restart::agree(&api.handlers, &config.handlers, &args.handler)
 }
 
-async fn confirm(args: &Args, daemon: &Daemon, plan: &Plan) -> Result<()> {
+async fn confirm(args: &Args, service: &ContainerdService, plan: &InstallPlan) -> Result<()> {
     let setup = plan.next.configured();
     let setup = setup.ok_or_else(|| anyhow::anyhow!("the new files cannot be read"))?;
     let api =
-        daemon.restart(|served| restart::agree(served, setup.handlers, &args.handler)).await?;
-    match api.told.zip(setup.told).filter(|(told, expected)| told != expected) {
-        Some((told, _)) => anyhow::bail!("containerd now tells the kubelet to use {told}"),
+        service.restart(|served| restart::agree(served, setup.handlers, &args.handler)).await?;
+    match api
+        .reported_driver
+        .zip(setup.reported_driver)
+        .filter(|(reported_driver, expected)| reported_driver != expected)
+    {
+        Some((reported_driver, _)) => {
+            anyhow::bail!("containerd now tells the kubelet to use {reported_driver}")
+        }
         None => Ok(()),
     }
 }
 
-/// Takes back every record after the first `kept`.
+/// Undoes every record after the first `kept`.
 fn roll_back(root: &Root, journal: &mut Journal, kept: usize) -> Result<()> {
     while let Some(record) = journal.records().get(kept..).and_then(<[_]>::last).cloned() {
         let mut staged = root.clone();
@@ -150,7 +158,7 @@ fn roll_back(root: &Root, journal: &mut Journal, kept: usize) -> Result<()> {
 }
 
 /// One change for each file, however many steps touch it.
-fn net_changes(root: &Root, plan: &Plan) -> Result<Vec<Change>> {
+fn net_changes(root: &Root, plan: &InstallPlan) -> Result<Vec<Change>> {
     let mut staged = root.clone();
     for change in plan.steps.iter().flat_map(|step| &step.changes) {
         staged.stage(&change.path, change.after.clone())?;
@@ -158,7 +166,7 @@ fn net_changes(root: &Root, plan: &Plan) -> Result<Vec<Change>> {
     Change::between(root, &staged)
 }
 
-fn describe(args: &Args, plan: &Plan, shim: &Shim, outcome: &mut Outcome) {
+fn describe(args: &Args, plan: &InstallPlan, shim: &Shim, outcome: &mut Outcome) {
     let (name, would) = (&args.handler, if args.writes() { "" } else { "would be " });
     if let Some(source) = &shim.copy_of {
         let message = format!("{} {would}copied to {}", source.display(), shim.path.display());
@@ -172,7 +180,7 @@ fn describe(args: &Args, plan: &Plan, shim: &Shim, outcome: &mut Outcome) {
         Some(source) => {
             let verb =
                 if plan.steps.is_empty() { "is already" } else { &format!("{would}written") };
-            format!("(a copy of {source:?}) {verb} in {}", plan.place.path.display())
+            format!("(a copy of {source:?}) {verb} in {}", plan.destination.path.display())
         }
     };
     outcome.conclude(ID, format!("handler {name:?} {state}; default {default:?}, mode {mode}"));

@@ -1,10 +1,10 @@
-//! What a run of `install` or `uninstall` has to say.
+//! The report of one run of `install` or `uninstall`.
 
-use cgward_node::source::Problem;
+use cgward_node::source::FileProblem;
 use cgward_policy::finding::{Finding, Status};
 use serde::Serialize;
 
-use crate::doctor::verdict::of_problem;
+use crate::doctor::findings::of_problem;
 use crate::edit::{Change, Diff, EditedSince};
 use crate::exit::Exit;
 use crate::report::{Format, Report};
@@ -15,19 +15,20 @@ pub const SERVED: &str = "handler-served";
 /// Something about the node that keeps the command from going on. Bad arguments are a `Misuse`.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct InstallRefusal {
     message: String,
     remedy: String,
 }
 
 pub fn refusal(message: impl Into<String>, remedy: impl Into<String>) -> anyhow::Error {
-    Refusal { message: message.into(), remedy: remedy.into() }.into()
+    InstallRefusal { message: message.into(), remedy: remedy.into() }.into()
 }
 
 #[derive(Default)]
 pub struct Outcome {
     pub findings: Vec<Finding>,
-    /// What was written and stays, or in a dry run would be.
+    /// The changes that were written and not rolled back. In a dry run, those that would be
+    /// written.
     pub changes: Vec<Change>,
     /// The handler as TOML.
     pub toml: Option<String>,
@@ -56,7 +57,7 @@ impl Outcome {
         self.findings.push(Finding { files, ..Finding::new(id, Status::Pass, message) });
     }
 
-    /// Prints it all. A refusal or a bad file that ended the run becomes the last finding.
+    /// Prints the report. If a refusal or a bad file ended the run, it becomes the last finding.
     pub fn print(
         mut self,
         id: &str,
@@ -66,9 +67,9 @@ impl Outcome {
     ) -> anyhow::Result<Exit> {
         if let Err(error) = ending {
             let finding = |status| Finding::new(id, status, format!("{error:#}"));
-            self.findings.push(if let Some(refusal) = error.downcast_ref::<Refusal>() {
+            self.findings.push(if let Some(refusal) = error.downcast_ref::<InstallRefusal>() {
                 finding(Status::Fail).with_remedy(&refusal.remedy)
-            } else if let Some(problem) = error.downcast_ref::<Problem>() {
+            } else if let Some(problem) = error.downcast_ref::<FileProblem>() {
                 Finding { id: id.to_owned(), ..*of_problem(problem) }
             } else if error.is::<EditedSince>() {
                 finding(Status::Fail)

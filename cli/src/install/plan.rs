@@ -12,24 +12,25 @@ use cgward_node::version::Version;
 use cgward_policy::config::Mode;
 
 use super::args::Args;
-use super::handler::{self, Draft};
+use super::destination::{self, Addition, Destination, FileFormat, is_generated};
+use super::handler::{self, NewHandler};
 use super::outcome::refusal;
-use super::place::{self, Addition, Form, Place, is_generated};
 use super::removal;
 use crate::edit::{Change, Purpose, Record, toml};
 
-/// Changes that make one record. After each step, containerd can start.
-pub struct Step {
+/// The changes that make up one record of the journal. containerd can start after any step.
+pub struct InstallStep {
     pub purpose: Purpose,
     pub changes: Vec<Change>,
 }
 
-pub struct Plan {
-    pub steps: Vec<Step>,
-    /// The files, and the node, once the distribution has rendered them too.
+pub struct InstallPlan {
+    pub steps: Vec<InstallStep>,
+    /// The files as they will be once the distribution has regenerated its own. `next` is that
+    /// node.
     pub preview: Root,
     pub next: Node,
-    pub place: Place,
+    pub destination: Destination,
     pub toml: String,
     /// The handler that was copied. `None` if ours is the operator's own, and was left as it is.
     pub source: Option<String>,
@@ -43,7 +44,7 @@ struct Planner<'a> {
     /// The node without what an earlier run wrote for this handler.
     base: &'a Node,
     config: &'a Config,
-    /// The default that must result.
+    /// The handler that must be the default afterwards.
     default: &'a str,
 }
 
@@ -53,22 +54,22 @@ pub fn plan(
     root: &Root,
     records: &[Record],
     shim: &Path,
-) -> Result<Plan> {
+) -> Result<InstallPlan> {
     let name = args.handler.as_str();
-    let mut bare = root.clone();
-    removal::strip(node, &mut bare, records, &[name])?;
-    let own = node.reread(&bare).containerd.config.ok().and_then(|config| {
+    let mut without = root.clone();
+    removal::stage_removal(node, &mut without, records, &[name])?;
+    let own = node.reread(&without).containerd.config.ok().and_then(|config| {
         let origin = config.handlers.get(name)?.origin.clone();
         origin.filter(|origin| !is_generated(node, root, &origin.path))
     });
     let was_made_default =
-        own.is_none() && removal::restore_default(node, &mut bare, records, &[name])?;
+        own.is_none() && removal::restore_default(node, &mut without, records, &[name])?;
     if own.is_none() {
-        unrender(node, &mut bare, name)?;
+        remove_from_generated(node, &mut without, name)?;
     }
-    let base = node.reread(&bare);
+    let base = node.reread(&without);
     let config = base.containerd.config.as_ref().map_err(Clone::clone)?;
-    handler::ensure_room(&base, config, name)?;
+    handler::ensure_can_add(&base, config, name)?;
     let is_default = args.set_as_default || was_made_default;
     let default = if is_default { name } else { &config.handlers.default };
     let planner = Planner { args, node, root, records, base: &base, config, default };
@@ -76,21 +77,25 @@ pub fn plan(
     let source =
         own.is_none().then(|| handler::source(&config.handlers, args.from_handler.as_deref()));
     let source = source.transpose()?;
-    let drafts: Vec<Option<Draft>> = source.map_or(vec![None], |source| {
-        let draft = |driver| Some(Draft::new(node, name, source, shim, driver));
-        handler::drivers(&base, source).map(draft).into()
+    let new_handlers: Vec<Option<NewHandler>> = source.map_or(vec![None], |source| {
+        let new_handler = |driver| Some(NewHandler::new(node, name, source, shim, driver));
+        handler::drivers(&base, source).map(new_handler).into()
     });
-    let places = place::candidates(&base, &bare, config, name)?;
-    for place in &places {
-        for plugin in place::plugins(config) {
-            for draft in &drafts {
-                if let Some(plan) = planner.attempt(place, plugin, draft.as_ref())? {
-                    return Ok(Plan { source: source.map(|source| source.name.clone()), ..plan });
+    let destinations = destination::candidates(&base, &without, config, name)?;
+    for destination in &destinations {
+        for plugin in destination::plugins(config) {
+            for new_handler in &new_handlers {
+                if let Some(plan) = planner.attempt(destination, plugin, new_handler.as_ref())? {
+                    return Ok(InstallPlan {
+                        source: source.map(|source| source.name.clone()),
+                        ..plan
+                    });
                 }
             }
         }
     }
-    let mut tried: Vec<_> = places.iter().map(|place| place.path.display().to_string()).collect();
+    let mut tried: Vec<_> =
+        destinations.iter().map(|destination| destination.path.display().to_string()).collect();
     tried.dedup();
     let (wish, remedy) = match args.set_as_default {
         true => {
@@ -108,31 +113,36 @@ pub fn plan(
 }
 
 /// Stages the generated files as they were before an earlier run's handler reached them.
-fn unrender(node: &Node, root: &mut Root, name: &str) -> Result<()> {
+fn remove_from_generated(node: &Node, root: &mut Root, name: &str) -> Result<()> {
     let Ok(config) = &node.containerd.config else { return Ok(()) };
     if !config.handlers.get(name).is_some_and(Handler::is_ours) {
         return Ok(());
     }
     for path in &config.files {
         if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, root, path)) {
-            let bare = removal::without_handler(&text, name);
-            let bare = bare.and_then(|text| removal::without_default(&text, name));
-            root.stage_text(path, bare.unwrap_or(text))?;
+            let without = removal::without_handler(&text, name);
+            let without = without.and_then(|text| removal::without_default(&text, name));
+            root.stage_text(path, without.unwrap_or(text))?;
         }
     }
     Ok(())
 }
 
 impl Planner<'_> {
-    fn attempt(&self, place: &Place, plugin: &str, draft: Option<&Draft>) -> Result<Option<Plan>> {
+    fn attempt(
+        &self,
+        destination: &Destination,
+        plugin: &str,
+        new_handler: Option<&NewHandler>,
+    ) -> Result<Option<InstallPlan>> {
         let name = self.args.handler.as_str();
-        let tables = draft.map(|draft| draft.text(plugin));
+        let tables = new_handler.map(|new_handler| new_handler.text(plugin));
         let addition = Addition { plugin, name, tables, as_default: self.args.set_as_default };
         let mut steps = Vec::new();
         let mut done = self.root.clone();
         let mut step = |purpose: Purpose, next: &Root| {
             let changes = Change::meaningful(&done, next)?;
-            steps.push(Step { purpose, changes });
+            steps.push(InstallStep { purpose, changes });
             done = next.clone();
             anyhow::Ok(())
         };
@@ -140,38 +150,54 @@ impl Planner<'_> {
         let mut staged = self.root.clone();
         self.stage_mode(&mut staged)?;
         step(Purpose::AuditMode(name.to_owned()), &staged)?;
-        if let Some((path, options)) = draft.and_then(|draft| draft.options_file.as_ref()) {
+        if let Some((path, options)) =
+            new_handler.and_then(|new_handler| new_handler.options_file.as_ref())
+        {
             staged.stage_text(path, options.as_str())?;
             step(Purpose::ShimFiles, &staged)?;
         }
-        if draft.is_some() {
-            self.stage_groundwork(&mut staged, place, plugin)?;
+        if new_handler.is_some() {
+            self.stage_prerequisites(&mut staged, destination, plugin)?;
             step(Purpose::Prerequisite, &staged)?;
         }
-        removal::strip(self.node, &mut staged, self.records, &[name])?;
-        if draft.is_some() || addition.as_default {
-            let text = staged.read_text(&place.path)?.unwrap_or_default();
-            let Some(text) = place.with(&text, &addition) else { return Ok(None) };
-            staged.stage_text(&place.path, text)?;
+        removal::stage_removal(self.node, &mut staged, self.records, &[name])?;
+        if new_handler.is_some() || addition.as_default {
+            let text = staged.read_text(&destination.path)?.unwrap_or_default();
+            let Some(text) = destination.with(&text, &addition) else { return Ok(None) };
+            staged.stage_text(&destination.path, text)?;
         }
         step(Purpose::Handler(name.to_owned()), &staged)?;
 
-        if let Some(rendered) = place.rendered.as_ref().filter(|_| draft.is_some()) {
-            unrender(self.node, &mut staged, name)?;
+        if let Some(rendered) = destination.rendered.as_ref().filter(|_| new_handler.is_some()) {
+            remove_from_generated(self.node, &mut staged, name)?;
             let text = staged.read_text(rendered)?.unwrap_or_default();
-            let Some(text) = place.foresee(&text, &addition) else { return Ok(None) };
+            let Some(text) = destination.predict_rendered(&text, &addition) else {
+                return Ok(None);
+            };
             staged.stage_text(rendered, text)?;
         }
         let next = self.node.reread(&staged);
-        if !next.containerd.config.as_ref().is_ok_and(|next| self.accepts(&next.handlers, draft)) {
+        if !next
+            .containerd
+            .config
+            .as_ref()
+            .is_ok_and(|next| self.accepts(&next.handlers, new_handler))
+        {
             return Ok(None);
         }
         steps.retain(|step| !step.changes.is_empty());
         let toml = addition.merged_into("").unwrap_or_default();
-        Ok(Some(Plan { steps, preview: staged, next, place: place.clone(), toml, source: None }))
+        Ok(Some(InstallPlan {
+            steps,
+            preview: staged,
+            next,
+            destination: destination.clone(),
+            toml,
+            source: None,
+        }))
     }
 
-    /// Sets the audit mode, or takes back an earlier run's.
+    /// Sets audit mode, or undoes an earlier run's setting of it.
     fn stage_mode(&self, root: &mut Root) -> Result<()> {
         if !self.args.audit {
             let purpose = Purpose::AuditMode(self.args.handler.clone());
@@ -187,32 +213,39 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn stage_groundwork(&self, root: &mut Root, place: &Place, plugin: &str) -> Result<()> {
-        let mut text = root.read_text(&place.path)?.unwrap_or_else(|| place.seed.clone());
+    fn stage_prerequisites(
+        &self,
+        root: &mut Root,
+        destination: &Destination,
+        plugin: &str,
+    ) -> Result<()> {
+        let mut text =
+            root.read_text(&destination.path)?.unwrap_or_else(|| destination.initial_text.clone());
         let built_in = self.config.handlers.get("runc").filter(|runc| runc.origin.is_none());
         if let Some(runc) = built_in.and_then(|runc| runc.settings.as_object())
             && self.base.containerd.version < Version(2, 0, 0)
-            && place.rendered.is_none()
+            && destination.rendered.is_none()
         {
             let why = "containerd 1.x drops its built-in handler once a file has any other";
             let keys = handler_keys(plugin, "runc");
             let lines = format!("{}: {why}.\n{}", toml::MARK, toml::table_text(&keys, runc));
             text = toml::add_table(&text, &keys, &lines).unwrap_or(text);
         }
-        if place.form != Form::NodeConfig && !text.is_empty() {
-            root.stage_text(&place.path, text)?;
+        if destination.file_format != FileFormat::NodeConfig && !text.is_empty() {
+            root.stage_text(&destination.path, text)?;
         }
         Ok(())
     }
 
-    fn accepts(&self, next: &Handlers, draft: Option<&Draft>) -> bool {
+    fn accepts(&self, next: &Handlers, new_handler: Option<&NewHandler>) -> bool {
         let (name, before) = (self.args.handler.as_str(), &self.config.handlers);
         let containerd = &self.base.containerd;
-        let may_tell = containerd.names_a_driver() || containerd.is_version_assumed;
-        next.get(name).is_some_and(|ours| draft.is_none_or(|draft| draft.is(ours)))
+        let may_report = containerd.reports_a_driver() || containerd.is_version_assumed;
+        next.get(name)
+            .is_some_and(|ours| new_handler.is_none_or(|new_handler| new_handler.matches(ours)))
             && next.default == self.default
             && others(next, &[name]) == others(before, &[name])
-            && (!may_tell
+            && (!may_report
                 || self.base.driver_reported_for(next) == self.base.driver_reported_for(before))
     }
 }

@@ -8,16 +8,16 @@ use cgward_node::Node;
 use cgward_node::containerd::{CRI_PLUGINS, default_handler_keys, handler_keys};
 use cgward_node::root::{Entry, Root, file_name};
 
+use super::destination::{self, is_generated};
 use super::handler::marked_in;
 use super::outcome::refusal;
-use super::place::{self, is_generated};
 use crate::edit::{Change, Record, toml};
 
 /// The files that may hold a handler of ours, and that are not generated.
 fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
     let mut paths = BTreeSet::from([node.containerd.config_path.clone()]);
     if let Ok(config) = &node.containerd.config {
-        let places = place::candidates(node, root, config, name).unwrap_or_default();
+        let places = destination::candidates(node, root, config, name).unwrap_or_default();
         paths.extend(config.files.iter().cloned().chain(places.into_iter().map(|p| p.path)));
     }
     paths.retain(|path| !is_generated(node, root, path));
@@ -34,22 +34,27 @@ pub fn installed(node: &Node, root: &Root, records: &[Record]) -> BTreeSet<Strin
 }
 
 /// Stages the files without these handlers.
-pub fn strip(node: &Node, root: &mut Root, records: &[Record], names: &[&str]) -> Result<()> {
+pub fn stage_removal(
+    node: &Node,
+    root: &mut Root,
+    records: &[Record],
+    names: &[&str],
+) -> Result<()> {
     let is_wanted = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
     records.iter().rev().filter(is_wanted).try_for_each(|record| record.stage_undo(root))?;
-    // The journal does not follow a file that was copied here, or into a snap's next revision.
+    // The journal knows nothing of a file that was copied here, or into a snap's next revision.
     for name in names {
         for path in sources(node, root, name) {
             let text = root.read_lossy(&path)?.unwrap_or_default();
             if marked_in(&text).any(|marked| marked == *name) {
-                strip_unrecorded(root, &path, name)?;
+                stage_unrecorded_removal(root, &path, name)?;
             }
         }
     }
     Ok(())
 }
 
-fn strip_unrecorded(root: &mut Root, path: &Path, name: &str) -> Result<()> {
+fn stage_unrecorded_removal(root: &mut Root, path: &Path, name: &str) -> Result<()> {
     let text = root.read_text(path)?.unwrap_or_default();
     let text = without_handler(&text, name).ok_or_else(|| {
         let message = format!("{} holds handler {name:?}, with no record of it", path.display());
@@ -77,14 +82,14 @@ pub fn without_default(text: &str, name: &str) -> Option<String> {
 }
 
 fn default_in(text: &str) -> Option<(&'static str, String)> {
-    let says = toml::meaning(text)?;
+    let values = toml::meaning(text)?;
     let under =
-        |plugin| Some((plugin, toml::at(&says, &default_handler_keys(plugin))?.as_str()?.into()));
+        |plugin| Some((plugin, toml::at(&values, &default_handler_keys(plugin))?.as_str()?.into()));
     CRI_PLUGINS.into_iter().rev().find_map(under)
 }
 
-/// Gives the default back where a file still names a handler that is gone, as after the operator
-/// made ours the default by hand. Says whether any did.
+/// Restores the earlier default handler wherever a file still names one that is gone, as it does if
+/// the operator made ours the default by hand. Returns whether any file did.
 pub fn restore_default(
     node: &Node,
     root: &mut Root,

@@ -15,8 +15,8 @@ use cgward_node::socket;
 use cgward_node::version::Version;
 use tokio::time::{Instant, sleep};
 
+use super::destination::is_generated;
 use super::outcome::refusal;
-use super::place::is_generated;
 use crate::fix::steps;
 use crate::options::Global;
 
@@ -24,7 +24,7 @@ use crate::options::Global;
 const SERVE_DEADLINE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(250);
 
-pub struct Daemon {
+pub struct ContainerdService {
     pub unit: String,
     socket: PathBuf,
     version: Version,
@@ -32,7 +32,7 @@ pub struct Daemon {
     restarts_itself: bool,
 }
 
-impl Daemon {
+impl ContainerdService {
     pub fn of(node: &Node, root: &Root, global: &Global) -> Self {
         let containerd = &node.containerd;
         Self {
@@ -44,7 +44,7 @@ impl Daemon {
         }
     }
 
-    /// What makes containerd load a change, for an operator who did not ask us to.
+    /// The advice for an operator who did not give `--restart`.
     pub fn remedy(&self) -> String {
         match self.restarts_itself {
             true => "none: k0s restarts containerd by itself".to_owned(),
@@ -52,7 +52,7 @@ impl Daemon {
         }
     }
 
-    /// Fails if we cannot restart it onto the files of `next`, or if that would harm a pod.
+    /// Fails if we cannot restart containerd with the files of `next`, or if that would harm a pod.
     pub async fn check(&self, next: &Node) -> Result<()> {
         let unit = &self.unit;
         if let Some(reason) = next.restart_under_pods() {
@@ -79,7 +79,7 @@ impl Daemon {
         Ok(())
     }
 
-    /// Restarts it, and waits until what it serves is as wanted.
+    /// Restarts containerd, and waits until it serves the wanted handlers.
     pub async fn restart(&self, is_wanted: impl Fn(&Handlers) -> bool) -> Result<Api> {
         if !self.restarts_itself {
             // After a few failed starts systemd refuses the next, which may be the rollback.
@@ -106,22 +106,25 @@ impl Daemon {
         Api::ask(&channel.map_err(|e| ApiError::Unreachable(e.to_string()))?, self.version).await
     }
 
-    /// Restarts it on the files that have just been restored, and says how it all ended.
+    /// Restarts containerd after its files were rolled back. Returns the error that reports both
+    /// events.
     pub async fn recover(&self, failure: &anyhow::Error) -> anyhow::Error {
         let message = format!("{failure:#}. The files were rolled back");
         match self.restart(|_| true).await {
-            Ok(_) => {
-                refusal(message + ", and containerd is up again", "mend the cause, and repeat")
-            }
+            Ok(_) => refusal(
+                message + ", and containerd is up again",
+                "fix the cause, and run this again",
+            ),
             Err(error) => refusal(
                 format!("{message}, but containerd is still DOWN: {error:#}"),
-                "the cause is not this change; mend it, and start containerd",
+                "the cause is not this change; fix it, and start containerd",
             ),
         }
     }
 }
 
-/// Whether containerd has this handler, or lacks it, as the files do, and the same default.
+/// Whether the running containerd and the files agree on this handler, and on whether it is the
+/// default.
 pub fn agree(served: &Handlers, written: &Handlers, name: &str) -> bool {
     let [ours, theirs] = [served, written].map(|all| all.get(name).map(|one| one.behaviour()));
     ours == theirs && (served.default == name) == (written.default == name)

@@ -17,10 +17,12 @@ use crate::edit::{Change, remove_temporaries_beside};
 use crate::exit::Misuse;
 
 pub const USUAL_PATH: &str = "/usr/local/bin/containerd-shim-cgward-v2";
-/// Exists while the file at the usual path is our copy. The journal cannot hold a program.
-const RECEIPT: &str = "/var/lib/cgward/shim-copied";
-/// Programs are installed here. A home or build directory may be gone tomorrow.
-const LASTING: [&str; 5] = ["/usr", "/opt", "/var/lib", "/nix/store", "/home/kubernetes/bin"];
+/// This file exists while the shim at the usual path is our copy. The shim itself is too large for
+/// the journal.
+const COPY_MARKER: &str = "/var/lib/cgward/shim-copied";
+/// Directories for installed programs. A home or build directory may be gone tomorrow.
+const INSTALL_DIRECTORIES: [&str; 5] =
+    ["/usr", "/opt", "/var/lib", "/nix/store", "/home/kubernetes/bin"];
 
 pub struct Shim {
     pub path: PathBuf,
@@ -29,7 +31,8 @@ pub struct Shim {
 }
 
 impl Shim {
-    /// The one named, else the one that came with this program, else the one that containerd finds.
+    /// Chooses the shim: the one named, else the one beside this program, else the one that
+    /// containerd finds.
     pub fn find(node: &Node, root: &Root, named: Option<&Path>) -> Result<Self> {
         let at = |path: &Path| Self { path: path.to_owned(), copy_of: None };
         let found = node.containerd.locate(root, Path::new(OUR_SHIM));
@@ -52,8 +55,10 @@ impl Shim {
         else {
             return Ok(at(found.as_deref().unwrap_or(usual)));
         };
-        let is_lasting = LASTING.iter().any(|place| beside.starts_with(place));
-        if is_found(&beside) || (honours_runtime_path(node) && is_lasting && is_roots(&beside)) {
+        let is_installed = INSTALL_DIRECTORIES.iter().any(|place| beside.starts_with(place));
+        if is_found(&beside)
+            || (honours_runtime_path(node) && is_installed && only_root_can_replace(&beside))
+        {
             return Ok(at(&beside));
         }
         let content = fs::read(&beside).with_context(|| format!("cannot read {OUR_SHIM}"))?;
@@ -71,7 +76,7 @@ impl Shim {
     }
 
     /// Fails unless the program starts on this machine.
-    pub async fn try_out(&self) -> Result<()> {
+    pub async fn ensure_runs(&self) -> Result<()> {
         let path = self.copy_of.as_ref().unwrap_or(&self.path);
         Version::ask(path, OUR_SHIM).await.map(drop).ok_or_else(|| {
             let message = format!("{} is missing, or does not run here", path.display());
@@ -80,10 +85,10 @@ impl Shim {
     }
 
     /// The change that records the copy. It is made first, so a killed run leaves no unknown copy.
-    pub fn receipt(&self, root: &Root) -> Result<Vec<Change>> {
+    pub fn mark_as_copy(&self, root: &Root) -> Result<Vec<Change>> {
         let mut staged = root.clone();
         if self.copy_of.is_some() {
-            staged.stage_text(Path::new(RECEIPT), format!("{USUAL_PATH}\n"))?;
+            staged.stage_text(Path::new(COPY_MARKER), format!("{USUAL_PATH}\n"))?;
         }
         Change::between(root, &staged)
     }
@@ -102,7 +107,7 @@ impl Shim {
 }
 
 pub fn is_copy(root: &Root) -> bool {
-    root.exists(RECEIPT)
+    root.exists(COPY_MARKER)
 }
 
 pub fn remove_copy(root: &Root) -> Result<()> {
@@ -116,6 +121,6 @@ pub fn remove_copy(root: &Root) -> Result<()> {
 }
 
 /// containerd runs the shim as root, so no one else may be able to replace it.
-fn is_roots(path: &Path) -> bool {
+fn only_root_can_replace(path: &Path) -> bool {
     path.ancestors().all(|p| fs::metadata(p).is_ok_and(|m| m.uid() == 0 && m.mode() & 0o022 == 0))
 }

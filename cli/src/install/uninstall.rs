@@ -1,4 +1,4 @@
-//! `cgward uninstall`: takes back what `install` added, and keeps what others have written since.
+//! `cgward uninstall`: removes what `install` added, and keeps what others have written since.
 
 use anyhow::Result;
 use cgward_node::Node;
@@ -6,10 +6,10 @@ use cgward_node::containerd::Handlers;
 use cgward_node::root::Root;
 use cgward_policy::finding::Status;
 
+use super::destination::{EKS_DIRECTORY, is_generated};
 use super::outcome::{Outcome, SERVED, refusal};
-use super::place::{EKS_DIRECTORY, is_generated};
 use super::plan::others;
-use super::restart::Daemon;
+use super::restart::ContainerdService;
 use super::{handler, removal, shim, users, validate};
 use crate::edit::{Change, Journal, Purpose, Record, write_all};
 use crate::exit::Exit;
@@ -66,12 +66,13 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     let names: Vec<&str> = installed.iter().map(String::as_str).filter(is_wanted).collect();
     let is_last = names.len() == installed.len();
 
-    let (staged, spent) = plan(&node, &root, &records, &names, is_last)?;
+    let (staged, undone) = plan(&node, &root, &records, &names, is_last)?;
     let next = node.reread(&staged);
     let changes = Change::meaningful(&root, &staged)?;
-    let daemon = Daemon::of(&node, &root, global);
+    let service = ContainerdService::of(&node, &root, global);
     let mut served = node.api().map(|api| api.handlers.clone());
-    // After an earlier run without --restart, only containerd remembers the handler.
+    // After an earlier run without `--restart`, the handler is in no file, but containerd still
+    // serves it.
     let is_gone = |served: &Handlers| {
         let mut ours = served.all.iter().filter(|h| h.is_ours() && is_wanted(&h.name.as_str()));
         ours.all(|ours| stays(&next, &staged, &names, &ours.name, served))
@@ -79,31 +80,33 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     let is_stale = served.as_ref().map_or(!changes.is_empty(), |served| !is_gone(served));
     let waits_for_boot = changes.iter().any(|change| change.path.starts_with(EKS_DIRECTORY));
     let must_restart = args.restart && is_stale && !waits_for_boot;
-    // A file that was broken already is no reason to keep our part of it.
+    // A configuration that was already broken is not validated, so that our part of it can still be
+    // removed.
     if root.is_live() && !changes.is_empty() && node.api().is_some() && next.configured().is_some()
     {
         validate::with_containerd(&next, &staged, None).await?;
     }
     if must_restart {
-        daemon.check(&next).await?;
+        service.check(&next).await?;
     }
 
     if !args.dry_run {
         write_all(&root, &changes)?;
         if must_restart {
-            match daemon.restart(is_gone).await {
+            match service.restart(is_gone).await {
                 Ok(api) => served = Some(api.handlers),
                 Err(failure) => {
                     write_all(
                         &root,
                         &changes.iter().rev().map(Change::reversed).collect::<Vec<_>>(),
                     )?;
-                    return Err(daemon.recover(&failure).await);
+                    return Err(service.recover(&failure).await);
                 }
             }
         }
-        // Forgotten last: taking a record back twice does no harm, so a killed run can be repeated.
-        spent.iter().try_for_each(|record| journal.forget(record))?;
+        // The records are forgotten last. Undoing one twice does no harm, so a killed run can be
+        // repeated.
+        undone.iter().try_for_each(|record| journal.forget(record))?;
     } else if must_restart {
         served = None;
     }
@@ -111,7 +114,7 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
 
     let users = users::of_shim(&next, &staged, served.as_ref());
     if is_last && users.is_empty() {
-        remove_support(args, &root, &mut journal, outcome)?;
+        remove_shim_files(args, &root, &mut journal, outcome)?;
     }
     let would = if args.dry_run { "would be " } else { "" };
     let message = match names.is_empty() {
@@ -120,9 +123,9 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     };
     outcome.conclude(ID, message);
     if must_restart {
-        outcome.say(SERVED, Status::Pass, format!("{} {would}restarted", daemon.unit));
+        outcome.say(SERVED, Status::Pass, format!("{} {would}restarted", service.unit));
     } else if is_stale && root.is_live() {
-        let remedy = if waits_for_boot { "reboot the node".to_owned() } else { daemon.remedy() };
+        let remedy = if waits_for_boot { "reboot the node".to_owned() } else { service.remedy() };
         outcome.warn(SERVED, "containerd has yet to load the change", remedy);
     }
     if is_last {
@@ -131,7 +134,8 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     Ok(())
 }
 
-/// Whether a served handler is one that we did not add, and is right as it is.
+/// Whether a handler that containerd serves should stay: the files still define it, and agree with
+/// containerd on whether it is the default.
 fn stays(next: &Node, staged: &Root, removed: &[&str], name: &str, served: &Handlers) -> bool {
     let Some(written) = next.configured().map(|setup| setup.handlers) else { return false };
     let origin = written.get(name).and_then(|handler| handler.origin.as_ref());
@@ -141,7 +145,7 @@ fn stays(next: &Node, staged: &Root, removed: &[&str], name: &str, served: &Hand
     }) && (served.default != name || written.default == name)
 }
 
-/// The files without the handlers, and the records that then have nothing left to undo.
+/// Stages the files without the handlers. Also returns the records that are then fully undone.
 fn plan<'a>(
     node: &Node,
     root: &Root,
@@ -150,22 +154,22 @@ fn plan<'a>(
     is_last: bool,
 ) -> Result<(Root, Vec<&'a Record>)> {
     let mut staged = root.clone();
-    removal::strip(node, &mut staged, records, names)?;
+    removal::stage_removal(node, &mut staged, records, names)?;
     removal::restore_default(node, &mut staged, records, names)?;
     let is_named = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
-    let mut spent: Vec<&Record> = records.iter().rev().filter(is_named).collect();
+    let mut undone: Vec<&Record> = records.iter().rev().filter(is_named).collect();
 
     let remaining = |node: &Node| node.configured().map(|setup| others(setup.handlers, names));
     let before = remaining(node);
     for record in records.iter().rev().filter(|record| record.purpose == Purpose::Prerequisite) {
-        let mut bare = staged.clone();
-        let is_unneeded = record.stage_undo(&mut bare).is_ok()
-            && before.as_ref().is_none_or(|_| remaining(&node.reread(&bare)) == before);
+        let mut without = staged.clone();
+        let is_unneeded = record.stage_undo(&mut without).is_ok()
+            && before.as_ref().is_none_or(|_| remaining(&node.reread(&without)) == before);
         if is_unneeded {
-            staged = bare;
+            staged = without;
         }
         let is_undone = |c: &Change| staged.entry(&c.path).is_ok_and(|entry| entry == c.before);
-        spent.extend((is_last || record.changes.iter().all(is_undone)).then_some(record));
+        undone.extend((is_last || record.changes.iter().all(is_undone)).then_some(record));
     }
 
     let next = node.reread(&staged);
@@ -177,11 +181,11 @@ fn plan<'a>(
     if let Some(reason) = node.switch_under_pods(&next) {
         return Err(refusal(reason, "drain the node first"));
     }
-    Ok((staged, spent))
+    Ok((staged, undone))
 }
 
 /// Removes the files that only the shim reads, and our copy of the shim.
-fn remove_support(
+fn remove_shim_files(
     args: &Args,
     root: &Root,
     journal: &mut Journal,

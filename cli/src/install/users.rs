@@ -1,5 +1,5 @@
-//! What still needs the shim's file. containerd runs it again to delete each container, from the
-//! path that the container's bundle holds.
+//! Finds the pods and handlers that still need the shim's file. containerd runs that file again to
+//! delete each container, from the path that is in the container's bundle.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,11 +11,11 @@ use cgward_node::root::{Root, file_name};
 use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 
-use super::place::is_generated;
+use super::destination::is_generated;
 
 const ID: &str = "shim-in-use";
 
-/// A warning for each pod and handler that needs it. `served` is what containerd has loaded.
+/// A warning for each pod and handler that needs the shim. `served` is what containerd has loaded.
 pub fn of_shim(node: &Node, root: &Root, served: Option<&Handlers>) -> Vec<Finding> {
     let warning = |message: String| Finding::new(ID, Status::Warn, message);
     let mut findings = Vec::new();
@@ -50,7 +50,7 @@ pub fn of_shim(node: &Node, root: &Root, served: Option<&Handlers>) -> Vec<Findi
     findings
 }
 
-/// A bundle that cannot be read may be ours.
+/// Whether a bundle is run by our shim. One that cannot be read is assumed to be.
 fn is_ours(root: &Root, bundle: &Path) -> bool {
     let names_shim = |path: String| file_name(Path::new(path.trim())) == OUR_SHIM;
     root.exists(bundle.join("cgward.json"))

@@ -20,7 +20,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) -> Result<()> {
     let containerd = &next.containerd;
     let config = containerd.config.as_ref().map_err(Clone::clone)?;
-    // The file on disk, not the running one, is what a restart runs.
+    // A restart runs the program that is on disk, which may be newer than the running one.
     let started_as = containerd.launch.arguments.first().map_or("containerd", String::as_str);
     let program = containerd.locate(&Root::live(), Path::new(started_as));
     let program = program.or_else(|| containerd.launch.process.as_ref().and_then(Process::program));
@@ -79,7 +79,7 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
     })
 }
 
-/// The files may hold a registry's credentials.
+/// Only the owner may read the copy, because the files may hold a registry's credentials.
 fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
     use std::io::Write;
     use std::os::unix::fs::OpenOptionsExt;

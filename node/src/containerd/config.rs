@@ -1,4 +1,4 @@
-//! containerd's configuration files, and the handlers that they add up to.
+//! Loads containerd's configuration files, and works out the runtime handlers that result.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -9,30 +9,32 @@ use super::handler::{DRIVER_OPTION, Handler, Handlers, RUNC_TYPE};
 pub use super::merge::CRI_PLUGINS;
 use super::merge::{V2_0, format_of, merge};
 use super::read_handler::option;
-use super::tree::Tree;
+use super::traced_toml::TracedToml;
 use crate::root::Root;
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
 const MAX_FILES: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The files that containerd reads, in order. None if it runs on its defaults.
+    /// The files that containerd reads, in order. Empty if it runs on its defaults.
     pub files: Vec<PathBuf>,
-    /// The plugin under which new CRI settings belong, and the last file to hold its table.
+    /// The plugin name under which new CRI settings belong.
     pub cri_plugin: &'static str,
+    /// The last place at which a file has that plugin's table.
     pub cri_origin: Option<Origin>,
     pub handlers: Handlers,
-    /// Handlers, or drivers of handlers, that a file defines to no effect.
-    pub lost: Vec<Handler>,
+    /// Handlers that a file defines, but which do not survive the merge, or whose driver does not.
+    pub ineffective: Vec<Handler>,
     /// Where the CRI plugin is turned off.
     pub cri_disabled: Option<Origin>,
     pub address: Option<PathBuf>,
     pub state: Option<PathBuf>,
 }
 
-/// The oldest series of containerd that reads a root file, for when nothing else tells the version.
+/// The oldest containerd series that can read this root file. It is assumed where the real version
+/// is unknown.
 pub fn oldest_reader(root: &Root, path: &Path) -> Version {
     match parse(root, path, Version::series(1, 7)).ok().flatten().as_ref().map_or(0, format_of) {
         ..=2 => Version::series(1, 7),
@@ -50,9 +52,10 @@ pub fn declared_in(root: &Root, path: &Path, containerd: Version) -> Vec<Handler
 }
 
 impl Config {
-    pub fn read(root: &Root, path: &Path, containerd: Version) -> Result<Self, Problem> {
+    pub fn read(root: &Root, path: &Path, containerd: Version) -> Result<Self, FileProblem> {
         let (files, trees): (Vec<_>, Vec<_>) = load(root, path, containerd)?.into_iter().unzip();
-        let mut lost: Vec<Handler> = trees.iter().flat_map(|t| declared(t, containerd)).collect();
+        let mut ineffective: Vec<Handler> =
+            trees.iter().flat_map(|t| declared(t, containerd)).collect();
         let cri_disabled = trees.iter().find_map(|tree| {
             let disables = tree.texts("disabled_plugins").any(|name| CRI_PLUGINS.contains(&name));
             tree.at(&["disabled_plugins"]).filter(|_| disables)?.origin.clone()
@@ -64,23 +67,32 @@ impl Config {
 
         let (cri_plugin, cri) = merge(trees, path, containerd)?;
         let handlers = handlers(&cri, path, containerd)?.with_options_files(root);
-        lost.retain(|written| {
+        ineffective.retain(|written| {
             handlers
                 .get(&written.name)
                 .is_none_or(|kept| written.driver_origin.is_some() && kept.driver_origin.is_none())
         });
         let cri_origin = cri.origin;
-        Ok(Self { files, cri_plugin, cri_origin, handlers, lost, cri_disabled, address, state })
+        Ok(Self {
+            files,
+            cri_plugin,
+            cri_origin,
+            handlers,
+            ineffective,
+            cri_disabled,
+            address,
+            state,
+        })
     }
 }
 
-fn parse(root: &Root, path: &Path, containerd: Version) -> Result<Option<Tree>, Problem> {
+fn parse(root: &Root, path: &Path, containerd: Version) -> Result<Option<TracedToml>, FileProblem> {
     let Some(text) = root.read_utf8(path)? else { return Ok(None) };
     if text.has_bom && containerd >= V2_0 {
         let message = "begins with a byte order mark, which containerd 2 refuses";
-        return Err(Problem::invalid(Origin::line(path, 1), message, "save it as plain UTF-8"));
+        return Err(FileProblem::invalid(Origin::line(path, 1), message, "save it as plain UTF-8"));
     }
-    let tree = Tree::parse(path, &text.body)?;
+    let tree = TracedToml::parse(path, &text.body)?;
     tree.require("version", "a number, without quotes", Value::is_u64)?;
     for key in ["imports", "disabled_plugins"] {
         let is_list =
@@ -91,15 +103,19 @@ fn parse(root: &Root, path: &Path, containerd: Version) -> Result<Option<Tree>, 
 }
 
 /// The root file and its imports, breadth first.
-fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, Tree)>, Problem> {
-    let mut loaded: Vec<(PathBuf, Tree)> = Vec::new();
+fn load(
+    root: &Root,
+    path: &Path,
+    containerd: Version,
+) -> Result<Vec<(PathBuf, TracedToml)>, FileProblem> {
+    let mut loaded: Vec<(PathBuf, TracedToml)> = Vec::new();
     let mut pending = VecDeque::from([(path.to_owned(), None::<Origin>)]);
     // A file is loaded once, so a pattern that many files import is also expanded only once.
     let (mut seen_files, mut seen_patterns) = (BTreeSet::from([path.to_owned()]), BTreeSet::new());
     while let Some((path, importer)) = pending.pop_front() {
         let Some(tree) = parse(root, &path, containerd)? else {
             match importer {
-                Some(importer) => return Err(Problem::missing(&path, importer)),
+                Some(importer) => return Err(FileProblem::missing(&path, importer)),
                 None => continue,
             }
         };
@@ -118,14 +134,15 @@ fn load(root: &Root, path: &Path, containerd: Version) -> Result<Vec<(PathBuf, T
         }
         if loaded.len() == MAX_FILES {
             let error = std::io::Error::other(format!("more than {MAX_FILES} files are imported"));
-            return Err(Problem::unreadable(&path, &error));
+            return Err(FileProblem::unreadable(&path, &error));
         }
         loaded.push((path, tree));
     }
     Ok(loaded)
 }
 
-/// These releases match a relative pattern from where they run, which for a service is `/`.
+/// These releases resolve a relative pattern against their working directory, which for a service
+/// is `/`.
 fn globs_in_working_directory(containerd: Version) -> bool {
     containerd < Version(1, 6, 29) || (Version(1, 7, 0)..Version(1, 7, 16)).contains(&containerd)
 }
@@ -143,11 +160,11 @@ fn clean(path: &Path) -> PathBuf {
     cleaned
 }
 
-fn handlers(cri: &Tree, path: &Path, containerd: Version) -> Result<Handlers, Problem> {
+fn handlers(cri: &TracedToml, path: &Path, containerd: Version) -> Result<Handlers, FileProblem> {
     let built_in = json!({"runc": {"runtime_type": RUNC_TYPE, "options": {DRIVER_OPTION: false}}});
-    let mut tables = Tree::from_json(&built_in);
+    let mut tables = TracedToml::from_json(&built_in);
     if let Some(written) = cri.at(&["containerd", "runtimes"]) {
-        // Before 2.0, any handler in a file drops the built-in one.
+        // Before 2.0, the built-in `runc` handler is dropped once a file defines any handler.
         tables.overlay(written.clone(), if containerd < V2_0 { 0 } else { usize::MAX });
     }
     let mut default = cri.text(&["containerd", "default_runtime_name"]).unwrap_or("runc");
@@ -188,7 +205,7 @@ fn handlers(cri: &Tree, path: &Path, containerd: Version) -> Result<Handlers, Pr
     Ok(Handlers { default: default.to_owned(), all })
 }
 
-fn declared(tree: &Tree, containerd: Version) -> Vec<Handler> {
+fn declared(tree: &TracedToml, containerd: Version) -> Vec<Handler> {
     let tables = CRI_PLUGINS.map(|plugin| tree.at(&["plugins", plugin, "containerd", "runtimes"]));
     let tables = tables.into_iter().flatten().flat_map(|runtimes| &runtimes.children);
     tables.map(|(name, table)| Handler::new(name, table, containerd)).collect()

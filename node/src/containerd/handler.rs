@@ -6,7 +6,7 @@ use cgward_policy::Driver;
 use serde_json::Value;
 
 use crate::root::file_name;
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
 pub const RUNC_TYPE: &str = "io.containerd.runc.v2";
@@ -23,22 +23,22 @@ pub struct Handler {
     pub has_options: bool,
     /// For cgward's own type: the file that `ConfigPath` names, which replaces all other options.
     pub options_file: Option<PathBuf>,
-    /// Why that file is of no use to the shim, or an option does not reach it.
-    pub options_problem: Option<Problem>,
+    /// Why the shim cannot use that file, or why an option does not reach the shim.
+    pub options_problem: Option<FileProblem>,
     pub binary_name: Option<String>,
-    /// The driver that its options select, which means something only if [`Self::has_driver`].
+    /// The driver that its options select. It is meaningful only if [`Self::has_driver`].
     pub driver: Driver,
     /// Where `SystemdCgroup` is set, and where the handler is defined.
     pub driver_origin: Option<Origin>,
     pub origin: Option<Origin>,
-    /// Its whole table.
+    /// The handler's whole table.
     pub settings: Value,
-    /// A key that resembles `SystemdCgroup`, among the options or beside them.
-    pub lookalike: Option<Origin>,
+    /// Where a key resembles `SystemdCgroup`, in the options table or beside it. It may be a typo.
+    pub similar_key: Option<Origin>,
 }
 
 impl Handler {
-    /// The shim that it names: a path, or a name to look up.
+    /// The handler's shim: a path, or a name to look up on containerd's `PATH`.
     pub fn shim(&self) -> PathBuf {
         let named = match self.runtime_type.rsplit('.').collect::<Vec<_>>()[..] {
             [version, name, ..] if !self.runtime_type.starts_with('/') => {
@@ -53,12 +53,12 @@ impl Handler {
         file_name(&self.shim()) == OUR_SHIM
     }
 
-    /// Whether containerd does start cgward's shim for it.
+    /// Whether containerd really starts cgward's shim for this handler.
     pub fn runs_our_shim(&self) -> bool {
         self.is_ours() && !self.is_path_ignored
     }
 
-    /// Whether `SystemdCgroup` means to its shim what it means to the stock one.
+    /// Whether its shim reads `SystemdCgroup` as the stock shim does.
     pub fn has_driver(&self) -> bool {
         self.is_runc() || self.is_ours()
     }
@@ -79,12 +79,12 @@ impl Handler {
         self.has_driver().then_some(Path::new(name))
     }
 
-    /// The place that decides its driver.
-    pub fn place(&self) -> Option<&Origin> {
+    /// Where its driver is set or, if it is not, where the handler is defined.
+    pub fn driver_place(&self) -> Option<&Origin> {
         self.driver_origin.as_ref().or(self.origin.as_ref())
     }
 
-    /// What makes two handlers behave alike, wherever they are written.
+    /// The settings to compare to see whether two handlers behave alike.
     pub fn behaviour(&self) -> impl PartialEq + std::fmt::Debug {
         (&self.name, &self.runtime_type, &self.runtime_path, &self.binary_name, self.driver)
     }
@@ -117,8 +117,8 @@ impl Handlers {
         self.all.get(self.all.binary_search_by(|handler| handler.name.as_str().cmp(name)).ok()?)
     }
 
-    /// The handler whose driver containerd 2 tells the kubelet, if one decides.
-    pub fn deciding(&self) -> Option<&Handler> {
+    /// The handler whose driver containerd 2 reports to the kubelet, if there is one.
+    pub fn deciding_driver(&self) -> Option<&Handler> {
         let mut in_order = self.get(&self.default).into_iter().chain(&self.all);
         in_order.find(|handler| handler.runtime_type == RUNC_TYPE && handler.has_options)
     }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::tree::Tree;
-use crate::source::Problem;
+use super::traced_toml::TracedToml;
+use crate::source::FileProblem;
 use crate::version::Version;
 
 /// The CRI runtime plugin's name in files of version 1, 2, and 3 or later.
@@ -16,16 +16,16 @@ pub(super) const V2_0: Version = Version(2, 0, 0);
 const V2_3: Version = Version(2, 3, 0);
 
 /// A file's `version`; zero if it has none.
-pub(super) fn format_of(tree: &Tree) -> u64 {
+pub(super) fn format_of(tree: &TracedToml) -> u64 {
     tree.at(&["version"]).and_then(|version| version.value.as_ref()?.as_u64()).unwrap_or(0)
 }
 
 /// The CRI plugin's merged table, and the name under which it is written.
 pub(super) fn merge(
-    trees: Vec<Tree>,
+    trees: Vec<TracedToml>,
     path: &Path,
     containerd: Version,
-) -> Result<(&'static str, Tree), Problem> {
+) -> Result<(&'static str, TracedToml), FileProblem> {
     let first_format = trees.iter().map(format_of).find(|&format| format > 0);
     let last_format = trees.iter().rev().map(format_of).find(|&format| format > 0);
     let (newest, whose) = match containerd {
@@ -34,11 +34,11 @@ pub(super) fn merge(
         version if version < V2_3 => (3, "this containerd reads"),
         _ => (first_format.unwrap_or(0).min(4), "the root file has or this containerd reads"),
     };
-    // With no file at all, version 2 is the one to start in: every containerd reads it.
+    // A new file is written in version 2, because every containerd reads that.
     let format = if trees.is_empty() { Some(2) } else { last_format };
-    let mut merged = Tree::default();
+    let mut merged = TracedToml::default();
     for mut tree in trees {
-        // containerd 1 validates only the merged whole, in which the last `version` holds.
+        // containerd 1 validates only the merged result, which has the last file's `version`.
         let own_format = format_of(&tree);
         let format = if containerd < V2_0 { last_format.unwrap_or(0) } else { own_format };
         if let Some(version) = tree.at(&["version"]).filter(|_| own_format.min(format) > newest) {
@@ -55,7 +55,7 @@ pub(super) fn merge(
         {
             plugins.children.insert(CRI_V2.to_owned(), short);
         }
-        // Any file older than the newest format is migrated, so version 3 too.
+        // Every file older than the newest format is migrated, including one of version 3.
         if containerd >= V2_3 && format < 4 {
             migrate(&mut plugins);
         }
@@ -74,13 +74,13 @@ pub(super) fn merge(
     Ok((written, merged.children.remove(read).unwrap_or_default()))
 }
 
-/// These releases take a later `version` for 2, where others refuse it.
+/// These releases read a `version` above 2 as if it were 2. Later ones refuse it.
 fn reads_any_format(containerd: Version) -> bool {
     containerd < Version(1, 6, 32) || (Version(1, 7, 0)..Version(1, 7, 17)).contains(&containerd)
 }
 
-/// Version 2's settings fill the gaps among version 3's.
-fn migrate(plugins: &mut Tree) {
+/// Moves the CRI settings to version 3's plugin name. Those that are already there win.
+fn migrate(plugins: &mut TracedToml) {
     let Some(mut old) = plugins.children.remove(CRI_V2) else { return };
     old.overlay(plugins.children.remove(CRI_V3).unwrap_or_default(), 2);
     plugins.children.insert(CRI_V3.to_owned(), old);

@@ -4,7 +4,7 @@ mod config;
 mod handler;
 mod merge;
 mod read_handler;
-mod tree;
+mod traced_toml;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::launch::Launch;
 use crate::layout::Layout;
 use crate::process::Process;
 use crate::root::Root;
-use crate::source::Problem;
+use crate::source::FileProblem;
 use crate::version::Version;
 pub use config::{CRI_PLUGINS, Config};
 pub use handler::{
@@ -29,10 +29,10 @@ const SEARCH_PATH: [&str; 6] =
 pub struct Containerd {
     pub launch: Launch,
     pub version: Version,
-    /// Whether `version` is only the oldest that reads this configuration.
+    /// Whether the real version is unknown, so that `version` is the oldest that reads these files.
     pub is_version_assumed: bool,
     pub config_path: PathBuf,
-    pub config: Result<Config, Problem>,
+    pub config: Result<Config, FileProblem>,
     /// Handlers in drop-in directories beside the root file that nothing imports.
     pub unimported: Vec<Handler>,
 }
@@ -65,9 +65,9 @@ impl Containerd {
         let config = found.and_then(|_| Config::read(root, &config_path, version));
         let config = match config {
             Ok(config) if config.files.is_empty() && named.is_some() => {
-                Err(Problem::missing(&config_path, "--config"))
+                Err(FileProblem::missing(&config_path, "--config"))
             }
-            Err(problem) => Err(explain(root, layout, problem)),
+            Err(problem) => Err(excuse_if_generated(root, layout, problem)),
             config => config,
         };
         let unimported = config
@@ -104,19 +104,20 @@ impl Containerd {
         Version::ask(&program, "containerd").await
     }
 
-    /// Whether it tells the kubelet which driver to use.
-    pub fn names_a_driver(&self) -> bool {
+    /// Whether it answers the kubelet's `RuntimeConfig` call with a driver.
+    pub fn reports_a_driver(&self) -> bool {
         self.version >= Version(2, 0, 0)
     }
 }
 
-/// A generated file is missing until its distribution has started, which is no fault.
-fn explain(root: &Root, layout: &Layout, problem: Problem) -> Problem {
+/// A generated file does not exist until its distribution has started, so its absence is not a
+/// fault.
+fn excuse_if_generated(root: &Root, layout: &Layout, problem: FileProblem) -> FileProblem {
     if layout.generator_of(&problem.origin.path).is_none() || root.exists(&problem.origin.path) {
         return problem;
     }
     let message = format!("does not exist until {} has started", layout.name);
-    Problem { message, remedy: "run on the started node".into(), is_fault: false, ..problem }
+    FileProblem { message, remedy: "run on the started node".into(), is_fault: false, ..problem }
 }
 
 fn unimported(root: &Root, path: &Path, config: &Config, version: Version) -> Vec<Handler> {

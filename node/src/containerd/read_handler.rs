@@ -7,18 +7,19 @@ use cgward_policy::Driver;
 use serde_json::Value;
 
 use super::handler::{DRIVER_OPTION, Handler, Handlers, ignores_runtime_path};
-use super::tree::Tree;
+use super::traced_toml::TracedToml;
 use crate::root::Root;
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
 const BINARY_OPTION: &str = "BinaryName";
-/// Earlier releases give a shim of another type than runc's nothing but `ConfigPath`.
+/// Earlier releases pass only `ConfigPath` to a shim whose runtime type is not runc's.
 const PASSES_TABLE: Version = Version(1, 7, 0);
 
 impl Handler {
-    /// From its table. The daemon reports the same table with two keys in camel case.
-    pub(super) fn new(name: &str, table: &Tree, containerd: Version) -> Self {
+    /// Builds a handler from its table. The CRI status has the same table, with two keys in camel
+    /// case.
+    pub(super) fn new(name: &str, table: &TracedToml, containerd: Version) -> Self {
         let either = |file, daemon| table.text(&[file]).or_else(|| table.text(&[daemon]));
         let runtime_path = either("runtime_path", "runtimePath").map(PathBuf::from);
         let mut handler = Self {
@@ -34,7 +35,7 @@ impl Handler {
             driver_origin: None,
             origin: table.origin.clone(),
             settings: table.to_json(),
-            lookalike: [table.at(&["options"]), Some(table)]
+            similar_key: [table.at(&["options"]), Some(table)]
                 .into_iter()
                 .find_map(|table| find(table?, DRIVER_OPTION)?.origin.clone()),
         };
@@ -46,7 +47,7 @@ impl Handler {
         handler
     }
 
-    fn take_options<'a>(&mut self, option: impl Fn(&str) -> Option<&'a Tree>) {
+    fn take_options<'a>(&mut self, option: impl Fn(&str) -> Option<&'a TracedToml>) {
         let driver = option(DRIVER_OPTION);
         let is_systemd = driver.is_some_and(|option| option.value == Some(Value::Bool(true)));
         self.driver = Driver::from_systemd_cgroup(is_systemd);
@@ -56,9 +57,9 @@ impl Handler {
 }
 
 impl Handlers {
-    /// From the configuration in the CRI's verbose status.
+    /// Builds the handlers from the configuration in the CRI's verbose status.
     pub fn from_status(config: &str, containerd: Version) -> Option<Self> {
-        let tree = Tree::from_json(&serde_json::from_str(config).ok()?);
+        let tree = TracedToml::from_json(&serde_json::from_str(config).ok()?);
         let tables = &tree.at(&["containerd", "runtimes"])?.children;
         Some(Self {
             default: tree.text(&["containerd", "defaultRuntimeName"])?.to_owned(),
@@ -66,7 +67,8 @@ impl Handlers {
         })
     }
 
-    /// Follows each `ConfigPath`. The shim reads that file for each pod, so no restart loads it.
+    /// Reads the file that each `ConfigPath` names. The shim reads it anew for each pod, so even a
+    /// running containerd's handlers follow what is on disk.
     #[must_use]
     pub fn with_options_files(mut self, root: &Root) -> Self {
         self.all.iter_mut().for_each(|handler| read_file(handler, root));
@@ -74,8 +76,12 @@ impl Handlers {
     }
 }
 
-/// An option, under the spellings that this containerd's TOML library accepts.
-pub(super) fn option<'a>(table: &'a Tree, name: &str, containerd: Version) -> Option<&'a Tree> {
+/// Finds an option under any spelling that this containerd's TOML library accepts.
+pub(super) fn option<'a>(
+    table: &'a TracedToml,
+    name: &str,
+    containerd: Version,
+) -> Option<&'a TracedToml> {
     let options = &table.at(&["options"])?.children;
     if containerd >= Version(2, 0, 0) {
         return options
@@ -90,16 +96,17 @@ pub(super) fn option<'a>(table: &'a Tree, name: &str, containerd: Version) -> Op
     spellings.iter().find_map(|key| options.get(key))
 }
 
-fn read_table(handler: &mut Handler, table: &Tree, containerd: Version) {
+fn read_table(handler: &mut Handler, table: &TracedToml, containerd: Version) {
     let file = option(table, "ConfigPath", containerd).and_then(|path| path.text(&[]));
     handler.options_file = file.map(Into::into);
     let Some(options) = table.at(&["options"]).filter(|_| file.is_none()) else { return };
     if containerd >= PASSES_TABLE {
         handler.options_problem = take(handler, options).err();
-    } else if let Some(lost) = find(options, DRIVER_OPTION).or(find(options, BINARY_OPTION)) {
+    } else if let Some(ineffective) = find(options, DRIVER_OPTION).or(find(options, BINARY_OPTION))
+    {
         let message = format!("containerd {containerd} passes the shim no option but ConfigPath");
         let remedy = "move the options into a file of their own, and name it in ConfigPath";
-        handler.options_problem = Some(lost.problem(Path::new("options"), message, remedy));
+        handler.options_problem = Some(ineffective.problem(Path::new("options"), message, remedy));
     }
 }
 
@@ -107,27 +114,29 @@ fn read_file(handler: &mut Handler, root: &Root) {
     let Some(path) = handler.options_file.clone() else { return };
     let mut read = || {
         let text = root.read_text(&path)?.ok_or_else(|| root.missing(&path, "ConfigPath"))?;
-        take(handler, &Tree::parse(&path, &text)?)
+        take(handler, &TracedToml::parse(&path, &text)?)
     };
     handler.options_problem = read().err();
 }
 
-fn take(handler: &mut Handler, options: &Tree) -> Result<(), Problem> {
+fn take(handler: &mut Handler, options: &TracedToml) -> Result<(), FileProblem> {
     handler.take_options(|name| find(options, name));
-    let is_flag = |option: &&Tree| option.value.as_ref().is_some_and(|value| value.is_boolean());
+    let is_flag =
+        |option: &&TracedToml| option.value.as_ref().is_some_and(|value| value.is_boolean());
     let Some(odd) = find(options, DRIVER_OPTION).filter(|option| !is_flag(option)) else {
         return Ok(());
     };
     let origin = odd.origin.clone().unwrap_or_else(|| Origin::file("options"));
     let message = format!("{DRIVER_OPTION} is not a boolean, so no pod starts");
-    Err(Problem::invalid(origin, message, "write true or false, without quotes"))
+    Err(FileProblem::invalid(origin, message, "write true or false, without quotes"))
 }
 
-fn find<'a>(options: &'a Tree, name: &str) -> Option<&'a Tree> {
+fn find<'a>(options: &'a TracedToml, name: &str) -> Option<&'a TracedToml> {
     options.children.iter().rev().find(|(key, _)| is_same_option(key, name)).map(|(_, value)| value)
 }
 
-/// To the shim, `SystemdCgroup` and `systemd_cgroup` are one key.
+/// Whether cgward's shim takes `key` for this option. To the shim, `SystemdCgroup` and
+/// `systemd_cgroup` are the same.
 pub fn is_same_option(key: &str, name: &str) -> bool {
     key.replace(['_', '-'], "").eq_ignore_ascii_case(name)
 }

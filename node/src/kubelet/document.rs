@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
 use crate::root::Root;
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::text::Text;
 
 const KIND: &str = "KubeletConfiguration";
@@ -18,7 +18,7 @@ const API_GROUP: &str = "kubelet.config.k8s.io/";
 pub type Fields = BTreeMap<String, (Value, usize)>;
 
 /// Reads a YAML mapping as Go programs do: the first document, and the last of two equal keys.
-pub fn parse(path: &Path, text: &str) -> Result<Fields, Problem> {
+pub fn parse(path: &Path, text: &str) -> Result<Fields, FileProblem> {
     let options = serde_saphyr::options! {
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         with_snippet: false,
@@ -27,7 +27,11 @@ pub fn parse(path: &Path, text: &str) -> Result<Fields, Problem> {
         serde_saphyr::from_str_with_options(first_document(text), options).map_err(|error| {
             let line = error.location().map(|location| location.line() as usize);
             let message = format!("is not a YAML or JSON mapping: {error}");
-            Problem::invalid(Origin { path: path.to_owned(), line }, message, "correct the syntax")
+            FileProblem::invalid(
+                Origin { path: path.to_owned(), line },
+                message,
+                "correct the syntax",
+            )
         })?;
     let fields = parsed.unwrap_or_default().into_iter();
     Ok(fields.map(|(key, field)| (key, (field.value, field.referenced.line() as usize))).collect())
@@ -46,8 +50,8 @@ fn first_document(text: &str) -> &str {
     text.get(..length).unwrap_or(text)
 }
 
-/// Reads a file that must be a kubelet configuration. `flag` is what names it.
-pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, Problem> {
+/// Reads a file that must be a kubelet configuration. `flag` is the flag that names the file.
+pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, FileProblem> {
     let bytes = root.read(path)?.ok_or_else(|| root.missing(path, flag))?;
     let Text { body: text, has_bom } = Text::decode(path, &bytes)?;
     // The kubelet parses a file as strict JSON if its first visible byte is a brace.
@@ -55,7 +59,7 @@ pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, Problem> {
     if is_json && let Err(error) = serde_json::from_str::<IgnoredAny>(&text) {
         let message = format!("begins with a brace, but is not JSON: {error}");
         let remedy = "correct the syntax; JSON has no comments and no comma after a last item";
-        return Err(Problem::invalid(Origin::line(path, error.line()), message, remedy));
+        return Err(FileProblem::invalid(Origin::line(path, error.line()), message, remedy));
     }
     let mut fields = parse(path, &text)?;
     if !is_json {
@@ -65,7 +69,7 @@ pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, Problem> {
     if text("kind") == KIND && text("apiVersion").starts_with(API_GROUP) {
         return Ok(fields);
     }
-    Err(Problem::invalid(
+    Err(FileProblem::invalid(
         Origin::line(path, fields.get("kind").map_or(1, |(_, line)| *line)),
         "does not say that it is a kubelet configuration",
         format!("begin it with `apiVersion: {API_GROUP}v1beta1` and `kind: {KIND}`"),
@@ -84,7 +88,7 @@ fn drop_zero_fractions(value: &mut Value) {
     }
 }
 
-/// The file's text with one more top-level string, in its own style, and all else as it was.
+/// Adds one top-level string field in the file's own style, and changes nothing else.
 pub fn with_field(path: &Path, text: &str, key: &str, value: &str) -> Option<String> {
     let (_, kind_line) = *parse(path, text).ok()?.get("kind")?;
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
@@ -98,7 +102,7 @@ pub fn with_field(path: &Path, text: &str, key: &str, value: &str) -> Option<Str
     };
     let (before, after) = lines.split_at(kind_line - 1);
     let (before, after) = (before.concat(), after.concat());
-    // Block style, a flow mapping over several lines, or one on a single line.
+    // The file may be in block style, a flow mapping over several lines, or one on a single line.
     let candidates = [
         format!("{before}{indent}{field}{newline}{after}"),
         format!("{before}{indent}{field},{newline}{after}"),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use cgward_policy::systemd_syntax::time_span;
 
-/// Go's spelling is a strict form of systemd's: no spaces, few units, and one after each number.
+/// Parses a Go duration. It is a strict form of a systemd time span: it has no spaces, few units,
+/// and a unit after each number.
 pub fn go_duration(text: &str) -> Option<Duration> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let mut rest = text;

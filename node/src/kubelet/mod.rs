@@ -12,7 +12,7 @@ use crate::launch::{Environment, Launch, expand, parse_environment, words};
 use crate::layout::{FlagFiles, Layout};
 use crate::process::Process;
 use crate::root::Root;
-use crate::source::Problem;
+use crate::source::FileProblem;
 use crate::version::Version;
 pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings};
 
@@ -20,11 +20,11 @@ pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings};
 pub struct Kubelet {
     pub launch: Launch,
     pub version: Option<Version>,
-    pub settings: Result<Settings, Problem>,
+    pub settings: Result<Settings, FileProblem>,
 }
 
 impl Kubelet {
-    /// The process that is the kubelet, or that has one built in.
+    /// The kubelet's process, or that of a program with a built-in kubelet, such as k3s.
     pub fn process(daemons: &[Process]) -> Option<&Process> {
         let embeds = |daemon: &&Process| {
             let title = daemon.arguments.join(" ");
@@ -59,12 +59,12 @@ impl Kubelet {
         self.launch.process.is_some()
     }
 
-    /// A kubelet of unknown version counts as a current one.
+    /// Whether it is at least Kubernetes 1.`minor`. An unknown version counts as a current one.
     pub fn is_at_least(&self, minor: u32) -> bool {
         self.version.is_none_or(|version| version >= Version(1, minor, 0))
     }
 
-    /// Whether it takes its driver from a runtime that names one.
+    /// Whether it asks the runtime which driver to use.
     pub fn asks_runtime(&self, settings: &Settings) -> bool {
         let gate = settings.gates.get("KubeletCgroupDriverFromCRI");
         self.is_at_least(28) && gate.copied().unwrap_or(self.is_at_least(31))
@@ -89,9 +89,9 @@ impl Kubelet {
     }
 }
 
-/// The command line that the distribution gives a kubelet which is built in, wrapped in a script,
-/// or known only by its files.
-fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Launch, Problem> {
+/// Reconstructs the command line from the distribution's usual files. This is for a kubelet that is
+/// built into another program, started by a script, or has no service.
+fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Launch, FileProblem> {
     let config = layout.kubelet_configs.iter().find(|path| root.exists(path));
     let directory = layout.kubelet_config_dir.filter(|path| root.is_dir(path));
     let mut flags: Vec<String> =
@@ -129,8 +129,12 @@ fn snap_flags(text: &str) -> Vec<String> {
 }
 
 /// `kubelet-arg` from the configuration files, unless the service's command line has its own.
-fn rancher_flags(root: &Root, config: &str, launch: &mut Launch) -> Result<Vec<String>, Problem> {
-    // k3s hides its arguments once it runs, so its service is asked even then.
+fn rancher_flags(
+    root: &Root,
+    config: &str,
+    launch: &mut Launch,
+) -> Result<Vec<String>, FileProblem> {
+    // k3s hides its arguments once it runs, so they are always read from its service.
     let service = Launch::of_service(root, &launch.unit)?;
     let mut flags: Vec<String> = Vec::new();
     let drop_ins = root.glob(Path::new(&format!("{config}.d/*.y*ml")))?;

@@ -1,4 +1,5 @@
-//! The kubelet's settings that bear on cgroups and shutdown: its file, then drop-ins, then flags.
+//! The kubelet's settings that affect cgroups and shutdown. Drop-ins override its file, and flags
+//! override both.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use super::document;
 use super::duration::go_duration;
 use crate::launch::Launch;
 use crate::root::{Root, file_name};
-use crate::source::{Origin, Problem, Source, Sourced};
+use crate::source::{FileProblem, Origin, Source, Sourced};
 
 pub const DEFAULT_CPU_PERIOD: Duration = Duration::from_millis(100);
 pub const DRIVER_KEY: &str = "cgroupDriver";
@@ -46,12 +47,12 @@ pub struct Settings {
     /// How long it wants to delay a shutdown; `None` if not at all.
     pub shutdown_grace: Option<Sourced<Duration>>,
     pub gates: BTreeMap<String, bool>,
-    /// Lines that the kubelet passes over.
-    pub flaws: Vec<Problem>,
+    /// Lines that the kubelet ignores.
+    pub ignored_lines: Vec<FileProblem>,
 }
 
 impl Settings {
-    pub fn read(root: &Root, launch: &Launch) -> Result<Self, Problem> {
+    pub fn read(root: &Root, launch: &Launch) -> Result<Self, FileProblem> {
         let main_file = launch.path(&["config"]);
         let mut files: Vec<PathBuf> = main_file.iter().cloned().collect();
         if let Some(directory) = launch.path(&["config-dir"]) {
@@ -74,7 +75,7 @@ fn add_drop_ins(
     directory: &Path,
     depth: usize,
     files: &mut Vec<PathBuf>,
-) -> Result<(), Problem> {
+) -> Result<(), FileProblem> {
     for path in root.list(directory)? {
         let is_link = root.resolve(&path).ok() != root.resolve_parent(&path).ok();
         if root.is_dir(&path) && !is_link && depth > 0 {
@@ -125,7 +126,7 @@ impl Layers {
         self,
         main_file: Option<PathBuf>,
         files: Vec<PathBuf>,
-    ) -> Result<Settings, Problem> {
+    ) -> Result<Settings, FileProblem> {
         let text = |key| self.plain(key, "a string", |value| value.as_str().map(str::to_owned));
         let switch = |key| self.plain(key, "true or false", Value::as_bool);
         let driver = |value: &Value| serde_json::from_value(value.clone()).ok();
@@ -140,14 +141,14 @@ impl Layers {
             fails_on_cgroup_v1: switch("failCgroupV1")?,
             endpoint: text("containerRuntimeEndpoint")?,
             shutdown_grace: self.shutdown_grace()?,
-            flaws: self.miscased(),
+            ignored_lines: self.miscased(),
             gates: self.gates,
             main_file,
             files,
         })
     }
 
-    fn shutdown_grace(&self) -> Result<Option<Sourced<Duration>>, Problem> {
+    fn shutdown_grace(&self) -> Result<Option<Sourced<Duration>>, FileProblem> {
         let sum = |value: &Value| {
             let seconds = value.as_array()?.iter().map(|band| {
                 let seconds = &band["shutdownGracePeriodSeconds"];
@@ -163,7 +164,7 @@ impl Layers {
         let critical = self.duration(CRITICAL_KEY)?.filter(positive);
         let refuse = |period: &Sourced<Duration>, fault: String, remedy| {
             let origin = period.source.origin().cloned().unwrap_or_default();
-            Err(Problem::invalid(origin, format!("the kubelet refuses {fault}"), remedy))
+            Err(FileProblem::invalid(origin, format!("the kubelet refuses {fault}"), remedy))
         };
         let is_off = self.gates.get("GracefulNodeShutdown") == Some(&false);
         let is_short = |period: &&Sourced<Duration>| period.value.as_secs() == 0;
@@ -173,11 +174,11 @@ impl Layers {
             }
             (_, Some(part), _) if whole.as_ref().is_none_or(|all| all.value < part.value) => {
                 let fault = format!("a {CRITICAL_KEY} above {GRACE_KEY}, of which it is a part");
-                refuse(part, fault, "raise the whole, or lower the part")
+                refuse(part, fault, "raise the total, or lower the part for critical pods")
             }
             (Some(period), ..) if is_off => {
                 let fault = format!("{GRACE_KEY} with the GracefulNodeShutdown gate off");
-                refuse(period, fault, "open the gate, or remove the period")
+                refuse(period, fault, "enable the gate, or remove the period")
             }
             _ => match whole.iter().chain(&critical).find(is_short) {
                 Some(period) => refuse(period, "a grace period under 1s".into(), "lengthen it"),
@@ -186,19 +187,19 @@ impl Layers {
         }
     }
 
-    /// The kubelet passes over a key in another letter case with no more than a line in its log.
-    fn miscased(&self) -> Vec<Problem> {
+    /// The kubelet ignores a key in the wrong letter case, and only logs that it did.
+    fn miscased(&self) -> Vec<FileProblem> {
         let flags = VALUE_FLAGS.iter().chain(&SWITCH_FLAGS).map(|(key, _)| *key);
         let known = flags.chain([GRACE_KEY, CRITICAL_KEY, BY_PRIORITY_KEY, "featureGates"]);
         let miscased = self.fields.iter().filter_map(|(key, field)| {
             let meant = known.clone().find(|it| it != key && it.eq_ignore_ascii_case(key))?;
             let (origin, message) = (field.source.origin()?, format!("the kubelet ignores {key}"));
-            Some(Problem::invalid(origin.clone(), message, format!("spell it {meant}")))
+            Some(FileProblem::invalid(origin.clone(), message, format!("spell it {meant}")))
         });
         miscased.collect()
     }
 
-    fn duration(&self, key: &str) -> Result<Option<Sourced<Duration>>, Problem> {
+    fn duration(&self, key: &str) -> Result<Option<Sourced<Duration>>, FileProblem> {
         self.get(key, "a duration with its unit, such as 60s", |value| go_duration(value.as_str()?))
     }
 
@@ -207,7 +208,7 @@ impl Layers {
         key: &str,
         expected: &str,
         convert: impl Fn(&Value) -> Option<T>,
-    ) -> Result<Option<T>, Problem> {
+    ) -> Result<Option<T>, FileProblem> {
         Ok(self.get(key, expected, convert)?.map(|field| field.value))
     }
 
@@ -217,14 +218,14 @@ impl Layers {
         key: &str,
         expected: &str,
         convert: impl Fn(&Value) -> Option<T>,
-    ) -> Result<Option<Sourced<T>>, Problem> {
+    ) -> Result<Option<Sourced<T>>, FileProblem> {
         let field =
             self.fields.get(key).filter(|field| !field.value.is_null() && field.value != "");
         let Some(Sourced { value, source }) = field else { return Ok(None) };
         let refusal = || {
             let origin =
                 source.origin().cloned().unwrap_or_else(|| Origin::file(source.to_string()));
-            Problem::invalid(origin, format!("{key} is {value}"), format!("make it {expected}"))
+            FileProblem::invalid(origin, format!("{key} is {value}"), format!("make it {expected}"))
         };
         Ok(Some(Sourced { value: convert(value).ok_or_else(refusal)?, source: source.clone() }))
     }

@@ -1,4 +1,4 @@
-//! What the running containerd says of itself.
+//! What the running containerd reports over CRI.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,8 +13,8 @@ use crate::version::Version;
 #[derive(Clone, Debug)]
 pub struct Api {
     pub handlers: Handlers,
-    /// The driver that it tells the kubelet.
-    pub told: Option<Driver>,
+    /// The driver that it reports to the kubelet.
+    pub reported_driver: Option<Driver>,
     /// The number of pods that still have a process, by handler.
     pub pods: BTreeMap<String, usize>,
 }
@@ -39,7 +39,7 @@ impl From<Error> for ApiError {
 impl Api {
     pub async fn ask(channel: &Channel, version: Version) -> Result<Self, ApiError> {
         let cri = Cri(channel.clone());
-        let (status, told, pods, containers) = tokio::try_join!(
+        let (status, reported_driver, pods, containers) = tokio::try_join!(
             cri.status(),
             cri.cgroup_driver(),
             cri.list_pods(),
@@ -62,7 +62,8 @@ impl Api {
                 *counts.entry(named.unwrap_or_else(|| handlers.default.clone())).or_default() += 1;
             }
         }
-        let told = told.map(|driver| Driver::from_systemd_cgroup(driver == CgroupDriver::SYSTEMD));
-        Ok(Self { handlers, told, pods: counts })
+        let reported_driver = reported_driver
+            .map(|driver| Driver::from_systemd_cgroup(driver == CgroupDriver::SYSTEMD));
+        Ok(Self { handlers, reported_driver, pods: counts })
     }
 }

@@ -10,7 +10,7 @@ use cgward_policy::CgroupVersion;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
-use crate::cgroups::{MOUNT, ROOT_SLICE, Tree};
+use crate::cgroups::{KubepodsTree, MOUNT, ROOT_SLICE};
 use crate::process::{pids, systemd_cgroup};
 use crate::root::Root;
 
@@ -21,13 +21,13 @@ const REALTIME_POLICIES: [u32; 2] = [1, 2];
 
 /// Why the kubelet cannot have a controller.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Withheld {
+pub enum MissingCause {
     KernelArgument(String),
     NotInKernel,
     NotMounted,
     BoundToV1,
     OuterNamespace,
-    /// The kubelet runs under this `user@` service, which is not given it.
+    /// The kubelet runs under this `user@` service, to which the controller is not delegated.
     UserService(String),
     /// This cgroup has it, but does not pass it down.
     Ancestor(String),
@@ -37,35 +37,41 @@ pub fn needed(version: CgroupVersion) -> &'static [&'static str] {
     if version == CgroupVersion::V2 { &NEEDED_V2 } else { &NEEDED_V1 }
 }
 
-/// `kubelet_cgroup` is where the kubelet itself runs.
-pub fn withheld(
+/// The needed controllers that pods cannot have, each with its cause. `kubelet_cgroup` is the
+/// cgroup that the kubelet itself runs in.
+pub fn missing_controllers(
     root: &Root,
     mounts: &Mounts,
-    tree: &Tree,
+    tree: &KubepodsTree,
     kubelet_cgroup: &str,
-) -> Vec<(&'static str, Withheld)> {
+) -> Vec<(&'static str, MissingCause)> {
     let cause = |controller| match mounts.version() {
-        CgroupVersion::V2 => withheld_v2(root, controller, tree, kubelet_cgroup),
+        CgroupVersion::V2 => missing_cause_v2(root, controller, tree, kubelet_cgroup),
         CgroupVersion::V1 => mounts.cgroup("/").dir(controller).is_none().then(|| {
-            let listed = hierarchy_of(root, controller).map(|_| Withheld::NotMounted);
+            let listed = hierarchy_of(root, controller).map(|_| MissingCause::NotMounted);
             disabling_argument(root, controller, &["cgroup_disable=", "cgroup_no_v1="])
                 .or(listed)
-                .unwrap_or(Withheld::NotInKernel)
+                .unwrap_or(MissingCause::NotInKernel)
         }),
     };
     needed(mounts.version()).iter().filter_map(|&name| Some((name, cause(name)?))).collect()
 }
 
-fn withheld_v2(root: &Root, controller: &str, tree: &Tree, kubelet: &str) -> Option<Withheld> {
+fn missing_cause_v2(
+    root: &Root,
+    controller: &str,
+    tree: &KubepodsTree,
+    kubelet: &str,
+) -> Option<MissingCause> {
     let lacks = |cgroup: &str| has(root, cgroup, "cgroup.controllers", controller) == Some(false);
     if lacks("") {
-        // Only the true root has no type.
+        // Only the real root cgroup has no `cgroup.type`, so this tells a cgroup namespace apart.
         let is_nested = root.exists(Path::new(MOUNT).join("cgroup.type"));
         return disabling_argument(root, controller, &["cgroup_disable="]).or(Some(
             match hierarchy_of(root, controller) {
-                Some(1..) => Withheld::BoundToV1,
-                _ if is_nested => Withheld::OuterNamespace,
-                _ => Withheld::NotInKernel,
+                Some(1..) => MissingCause::BoundToV1,
+                _ if is_nested => MissingCause::OuterNamespace,
+                _ => MissingCause::NotInKernel,
             },
         ));
     }
@@ -75,15 +81,16 @@ fn withheld_v2(root: &Root, controller: &str, tree: &Tree, kubelet: &str) -> Opt
     // The outermost one is systemd's. The user can give any name to the cgroups below it.
     if let Some(service) = above_kubelet.filter(is_user_service).last() {
         let name = service.rsplit('/').next().unwrap_or_default();
-        return lacks(service).then(|| Withheld::UserService(name.to_owned()));
+        return lacks(service).then(|| MissingCause::UserService(name.to_owned()));
     }
-    // The kubelet enables controllers on its way down, so an idle tree may lack them harmlessly.
+    // The kubelet enables the controllers when it creates a pod, so a tree without pods may lack
+    // them.
     let paths = (0..=tree.names.len()).map(|depth| {
         tree.names.iter().take(depth).map(|name| format!("/{name}")).collect::<String>()
     });
     let paths: Vec<String> = paths.collect();
     let (parent, _) = paths.iter().zip(paths.iter().skip(1)).find(|(_, child)| lacks(child))?;
-    (tree.running_pods > 0).then(|| Withheld::Ancestor(format!("{MOUNT}{parent}")))
+    (tree.running_pods > 0).then(|| MissingCause::Ancestor(format!("{MOUNT}{parent}")))
 }
 
 /// Whether a list of controllers in a cgroup v2 directory holds one; `None` without the directory.
@@ -97,45 +104,46 @@ fn kernel_arguments(root: &Root) -> Vec<String> {
     line.split_whitespace().map(str::to_owned).collect()
 }
 
-fn disabling_argument(root: &Root, controller: &str, prefixes: &[&str]) -> Option<Withheld> {
+fn disabling_argument(root: &Root, controller: &str, prefixes: &[&str]) -> Option<MissingCause> {
     let disables = |argument: &String| {
         let lists = prefixes.iter().filter_map(|prefix| argument.strip_prefix(prefix));
         lists.flat_map(|list| list.split(',')).any(|name| name == controller || name == "all")
     };
-    kernel_arguments(root).into_iter().find(disables).map(Withheld::KernelArgument)
+    kernel_arguments(root).into_iter().find(disables).map(MissingCause::KernelArgument)
 }
 
-/// The v1 hierarchy that the kernel has it in; zero for none.
+/// The id of the v1 hierarchy that holds the controller, or zero if none does.
 fn hierarchy_of(root: &Root, controller: &str) -> Option<u64> {
     let table = root.read_lossy("/proc/cgroups").ok()??;
     cgward_host::cgroup::counter(&table.replace('\t', " "), controller)
 }
 
-/// Who makes systemd keep a controller enabled above the pods.
+/// A controller's state above the pods. It is pinned if some unit asks systemd for it, because
+/// systemd then keeps it enabled.
 #[derive(Clone, Debug, Default)]
-pub struct Pin {
+pub struct ControllerPin {
     pub is_enabled: bool,
     pub unit: Option<String>,
 }
 
-/// Asks one unit after another, the likeliest first, until each controller has a holder. Scopes
-/// are left out: they end with their processes, and none is there when the node boots.
+/// Asks systemd about one unit after another, the likeliest first, until each controller is pinned.
+/// Scopes do not count: they end with their processes, and none exists when the node boots.
 pub async fn pins(
     bus: &Bus,
     root: &Root,
-    tree: &Tree,
+    tree: &KubepodsTree,
     likely: &[&str],
-) -> Result<BTreeMap<&'static str, Pin>, BusError> {
+) -> Result<BTreeMap<&'static str, ControllerPin>, BusError> {
     let parent = tree.parent_slice();
     let above: String =
         tree.names.iter().take_while(|_| parent != ROOT_SLICE).map(|n| format!("/{n}")).collect();
     let cgroup = above.rsplit_once('/').map_or("", |(parent, _)| parent);
-    let mut pins: BTreeMap<&str, Pin> = NEEDED_V2
+    let mut pins: BTreeMap<&str, ControllerPin> = NEEDED_V2
         .into_iter()
         .filter(|name| has(root, "", "cgroup.controllers", name) == Some(true))
         .map(|name| {
             let is_enabled = has(root, cgroup, "cgroup.subtree_control", name) == Some(true);
-            (name, Pin { is_enabled, unit: None })
+            (name, ControllerPin { is_enabled, unit: None })
         })
         .collect();
     let top = tree.names.last().map_or("", String::as_str);
@@ -202,10 +210,11 @@ mod tests {
 
     use super::*;
 
-    /// A kernel cannot be made to withhold a controller in each of these ways on request.
+    /// These use staged files, because a real kernel cannot be made to lose a controller in each
+    /// way.
     #[test]
     fn each_way_to_lose_a_controller_is_told_apart() {
-        let tree = Tree {
+        let tree = KubepodsTree {
             driver: Driver::Cgroupfs,
             names: vec!["kubepods".into()],
             exists: true,
@@ -220,23 +229,32 @@ mod tests {
             (
                 [without, ("/proc/cmdline", argument)],
                 "/",
-                Withheld::KernelArgument(argument.into()),
+                MissingCause::KernelArgument(argument.into()),
             ),
-            ([without, ("/proc/cgroups", "cpuset\t3\t1\t1")], "/", Withheld::BoundToV1),
-            ([without, ("/sys/fs/cgroup/cgroup.type", "domain")], "/", Withheld::OuterNamespace),
-            ([without, ("/proc/cmdline", "cgroup_disable=cpu")], "/", Withheld::NotInKernel),
+            ([without, ("/proc/cgroups", "cpuset\t3\t1\t1")], "/", MissingCause::BoundToV1),
+            (
+                [without, ("/sys/fs/cgroup/cgroup.type", "domain")],
+                "/",
+                MissingCause::OuterNamespace,
+            ),
+            ([without, ("/proc/cmdline", "cgroup_disable=cpu")], "/", MissingCause::NotInKernel),
             (
                 [with, (&delegated, without.1)],
                 &format!("{service}/app.slice/k.service"),
-                Withheld::UserService("user@7.service".into()),
+                MissingCause::UserService("user@7.service".into()),
             ),
             (
                 [with, ("/sys/fs/cgroup/kubepods/cgroup.controllers", without.1)],
                 "/",
-                Withheld::Ancestor(MOUNT.into()),
+                MissingCause::Ancestor(MOUNT.into()),
             ),
         ] {
-            let found = withheld(&Root::holding(&files), &Mounts::unified(MOUNT), &tree, kubelet);
+            let found = missing_controllers(
+                &Root::holding(&files),
+                &Mounts::unified(MOUNT),
+                &tree,
+                kubelet,
+            );
             assert_eq!(found, [("cpuset", cause)]);
         }
     }

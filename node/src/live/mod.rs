@@ -1,4 +1,4 @@
-//! What only a running node can tell. Each part that could not be observed holds the reason.
+//! Facts that only a running node has. A field that could not be observed holds the reason.
 
 mod api;
 pub mod controllers;
@@ -12,9 +12,9 @@ use cgward_policy::CgroupVersion;
 
 use crate::version::Version;
 pub use api::{Api, ApiError};
-use controllers::{Pin, Realtime, Withheld};
+use controllers::{ControllerPin, MissingCause, Realtime};
 
-/// The unit that `cgward fix` installs to hold controllers.
+/// The unit that `cgward fix` installs so that systemd keeps the controllers enabled.
 pub const PIN_UNIT: &str = "cgward-controllers.service";
 
 pub type Observed<T> = Result<T, String>;
@@ -22,8 +22,8 @@ pub type Observed<T> = Result<T, String>;
 #[derive(Clone, Debug)]
 pub struct Live {
     pub cgroup_version: Observed<CgroupVersion>,
-    pub withheld: Vec<(&'static str, Withheld)>,
-    pub pins: Observed<BTreeMap<&'static str, Pin>>,
+    pub missing_controllers: Vec<(&'static str, MissingCause)>,
+    pub pins: Observed<BTreeMap<&'static str, ControllerPin>>,
     pub realtime: Realtime,
     pub logind_delay: Observed<Duration>,
     pub shutdown_delayers: Observed<Vec<String>>,
@@ -31,6 +31,14 @@ pub struct Live {
     pub leaked_shims: Observed<Vec<i32>>,
     /// The version of each runc that a handler names.
     pub runc: BTreeMap<PathBuf, Version>,
-    /// Files written since their daemon started: the daemon's name, its unit and the file.
-    pub edited: Vec<(&'static str, String, PathBuf)>,
+    /// The files that were written after their daemon started.
+    pub edited: Vec<EditedFile>,
+}
+
+#[derive(Clone, Debug)]
+pub struct EditedFile {
+    pub path: PathBuf,
+    /// The name of the daemon that reads it, and that daemon's service.
+    pub daemon: &'static str,
+    pub unit: String,
 }

@@ -14,18 +14,18 @@ use crate::containerd::Handler;
 use crate::kubelet::Kubelet;
 use crate::launch::Launch;
 use crate::live::controllers::{self, Realtime};
-use crate::live::{Live, Observed, PIN_UNIT, leftovers};
+use crate::live::{EditedFile, Live, Observed, PIN_UNIT, leftovers};
 use crate::node::Node;
 use crate::process::Process;
 use crate::root::{Root, file_name};
 use crate::version::Version;
 
-/// A start time is known to a clock tick or two.
+/// A process's start time is only accurate to a clock tick or two.
 const CLOCK_SLACK: Duration = Duration::from_millis(100);
 
 pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<&Channel>) -> Live {
     let root = &Root::live();
-    let tree = node.tree();
+    let tree = node.kubepods_tree();
     let mounts = Mounts::live().map_err(|error| format!("cannot find the cgroups: {error}"));
     let kubelet = node.kubelet.as_ref().and_then(|kubelet| kubelet.launch.process.as_ref());
     // A rootless kubelet needs root to delegate controllers to it, so it is looked at through sudo.
@@ -44,7 +44,8 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
         let bus = bus().and_then(|bus| is_v2.then_some(bus).ok_or("not cgroup v2".into()))?;
         controllers::pins(bus, root, tree, &likely).await.map_err(text)
     };
-    // Asking starts a logind that does not run, so it is asked only when it matters.
+    // A call to logind starts it if it is not running, so it is called only if the kubelet needs
+    // it.
     let logind = || bus().and_then(|bus| node.shutdown_grace().map(|_| bus).ok_or(String::new()));
     let (pins, logind_delay, shutdown_delayers, leaked_scopes, leaked_shims, runc) = tokio::join!(
         pins,
@@ -55,8 +56,8 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
         runc_versions(node),
     );
     Live {
-        withheld: mounts
-            .map(|mounts| controllers::withheld(root, mounts, tree, kubelet_cgroup))
+        missing_controllers: mounts
+            .map(|mounts| controllers::missing_controllers(root, mounts, tree, kubelet_cgroup))
             .unwrap_or_default(),
         realtime: if is_v2 { controllers::realtime(root) } else { Realtime::default() },
         edited: edited(node, root),
@@ -90,12 +91,12 @@ async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
     versions
 }
 
-fn edited(node: &Node, root: &Root) -> Vec<(&'static str, String, PathBuf)> {
-    let of = |name, launch: &Launch, configs: &[PathBuf]| -> Vec<_> {
+fn edited(node: &Node, root: &Root) -> Vec<EditedFile> {
+    let of = |daemon, launch: &Launch, configs: &[PathBuf]| -> Vec<_> {
         let Some(process) = &launch.process else { return Vec::new() };
         let is_newer = |path: &&PathBuf| {
             let written = root.metadata(path).and_then(|metadata| metadata.modified().ok());
-            // A time in the future is the mark of a wrong clock, not of an edit.
+            // A time in the future means a wrong clock, not an edit.
             written.is_some_and(|at| at > process.started + CLOCK_SLACK && at.elapsed().is_ok())
         };
         // `systemctl set-property` applies at once, and every reload reruns the generators.
@@ -107,7 +108,9 @@ fn edited(node: &Node, root: &Root) -> Vec<(&'static str, String, PathBuf)> {
         };
         let files = configs.iter().chain(&launch.files).filter(needs_restart);
         let files = files.filter(|path| !node.layout.rewrites_at_start(path)).filter(is_newer);
-        files.map(|path| (name, launch.unit.clone(), path.clone())).collect()
+        files
+            .map(|path| EditedFile { path: path.clone(), daemon, unit: launch.unit.clone() })
+            .collect()
     };
     let containerd = &node.containerd;
     let configs = containerd.config.as_ref().map_or(&[][..], |config| &config.files);

@@ -10,7 +10,7 @@ use cgward_host::config::CONFIG_PATH;
 use cgward_policy::Driver;
 use cgward_policy::config::{Config, ConfigError};
 
-use crate::cgroups::{self, Tree};
+use crate::cgroups::{self, KubepodsTree};
 use crate::containerd::Containerd;
 use crate::init::Init;
 use crate::kubelet::Kubelet;
@@ -21,7 +21,7 @@ use crate::node::Node;
 use crate::process::Process;
 use crate::root::Root;
 use crate::socket::{self, find_containerd};
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
 /// What the operator has said about the node, in place of what would be detected.
@@ -84,7 +84,7 @@ impl Node {
         node
     }
 
-    /// The same node, with its files read again. What runs on it is taken to be unchanged.
+    /// The same node with its files read again from `root`. Its daemons are not asked again.
     pub fn reread(&self, root: &Root) -> Self {
         let kubelet = self.kubelet.as_ref().and_then(|old| {
             let new = Kubelet::read(root, self.layout, old.launch.process.as_ref())?;
@@ -114,9 +114,10 @@ impl Node {
             own_config: read_own_config(root),
             logind: Logind::read(root, init.systemd_version()),
             logind_after_kubelet: Logind::after_kubelet(root, init.systemd_version(), grace),
-            trees: [Driver::Cgroupfs, Driver::Systemd].map(|d| Tree::read(root, d, cgroup_root)),
+            kubepods_trees: [Driver::Cgroupfs, Driver::Systemd]
+                .map(|d| KubepodsTree::read(root, d, cgroup_root)),
             has_bundles: root.list(containerd.bundles(layout)).map_or(true, |all| !all.is_empty()),
-            vetoes: Ok(Vec::new()),
+            disabled_controllers: Ok(Vec::new()),
             programs: BTreeMap::new(),
             live: None,
             layout,
@@ -126,7 +127,7 @@ impl Node {
             api,
         };
         if init != Init::Other {
-            node.vetoes = cgroups::vetoes(root, node.tree());
+            node.disabled_controllers = cgroups::disabled_controllers(root, node.kubepods_tree());
         }
         let setups = [node.running(), node.configured()];
         let handlers = setups.iter().flatten().flat_map(|setup| &setup.handlers.all);
@@ -141,12 +142,12 @@ impl Node {
     }
 }
 
-fn read_own_config(root: &Root) -> Result<Config, Problem> {
+fn read_own_config(root: &Root) -> Result<Config, FileProblem> {
     Config::parse(&root.read(CONFIG_PATH)?.unwrap_or_default()).map_err(|error| {
         let (origin, message) = match error {
             ConfigError::Invalid { line, message } => (Origin::line(CONFIG_PATH, line), message),
             other => (Origin::file(CONFIG_PATH), other.to_string()),
         };
-        Problem::invalid(origin, message, "correct the file; until then the shim only audits")
+        FileProblem::invalid(origin, message, "correct the file; until then the shim only audits")
     })
 }

@@ -188,7 +188,7 @@ fn what_cannot_be_read_is_unknown() {
 }
 
 #[test]
-fn a_setting_that_its_daemon_passes_over_is_pointed_out() {
+fn a_setting_that_its_daemon_ignores_is_pointed_out() {
     for (path, from, to, id, status, words) in [
         (VENDOR, "InhibitDelay", "inhibitdelay", "logind-config", "warn", "maxdelay.conf:3"),
         (VENDOR, "[Login]", "[login]", "logind-config", "warn", "under [Login]"),

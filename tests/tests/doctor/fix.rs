@@ -8,8 +8,8 @@ use crate::sysroot::{CONTAINERD, KUBELET, Sysroot, VENDOR, handler};
 const JOURNAL: &str = "/var/lib/cgward/undo.json";
 const LOCAL: &str = "/etc/systemd/logind.conf.d";
 
-/// Lists, previews, mends, repeats and undoes; `inspect` sees the mended node.
-pub fn mend_and_undo(node: &Sysroot, options: &str, inspect: impl FnOnce()) {
+/// Lists, previews, fixes, repeats and undoes; `inspect` sees the fixed node.
+pub fn fix_and_undo(node: &Sysroot, options: &str, inspect: impl FnOnce()) {
     let run = |command: &str| node.run(format!("{command} {options}").trim_end());
     let before = node.snapshot();
     assert!(!run("fix").complaints().is_empty());
@@ -20,11 +20,11 @@ pub fn mend_and_undo(node: &Sysroot, options: &str, inspect: impl FnOnce()) {
     done.expect_healthy();
     assert_eq!(done.json["changes"], preview.json["changes"]);
     run("doctor").expect_healthy();
-    let mended = node.snapshot();
-    assert_eq!(mended[&node.path(JOURNAL)].0 & 0o777, 0o600);
+    let fixed = node.snapshot();
+    assert_eq!(fixed[&node.path(JOURNAL)].0 & 0o777, 0o600);
     run("fix --all").expect_healthy();
     run("fix --undo --dry-run");
-    assert_eq!(node.snapshot(), mended);
+    assert_eq!(node.snapshot(), fixed);
     inspect();
 
     run("fix --undo").expect_healthy();
@@ -39,7 +39,7 @@ fn only_the_value_changes() {
     fs::set_permissions(node.path(CONTAINERD), PermissionsExt::from_mode(0o640)).unwrap();
     let diff = String::from_utf8(node.output("fix driver-agreement --dry-run").stdout).unwrap();
     assert!(diff.contains("\n+  SystemdCgroup = true   # why\n"), "{diff}");
-    mend_and_undo(&node, "", || {
+    fix_and_undo(&node, "", || {
         assert_eq!(node.read(CONTAINERD), format!("\u{feff}{}", text.replace("false", "true")));
         assert_eq!(node.snapshot()[&node.path(CONTAINERD)].0 & 0o777, 0o640);
     });
@@ -61,10 +61,10 @@ fn a_missing_option_is_added_however_the_handler_is_written() {
         "# only a comment\n".to_owned(),
     ] {
         let node = Sysroot::kubeadm();
-        mend_and_undo(node.write(CONTAINERD, &text), "", || {
-            let mended = node.read(CONTAINERD);
+        fix_and_undo(node.write(CONTAINERD, &text), "", || {
+            let fixed = node.read(CONTAINERD);
             let mut kept = text.split_inclusive('\n').filter(|line| !line.contains('{'));
-            assert!(kept.all(|line| mended.contains(line)), "{mended}");
+            assert!(kept.all(|line| fixed.contains(line)), "{fixed}");
         });
     }
 }
@@ -74,9 +74,9 @@ fn comments_stay_when_one_handler_lacks_its_options_table() {
     let bare = handler("bare", "").lines().take(2).collect::<Vec<_>>().join("\n");
     let node = Sysroot::kubeadm();
     node.append(CONTAINERD, &handler("crun", "# above\nsystemdcgroup = false # beside"));
-    mend_and_undo(node.append(CONTAINERD, &bare), "", || {
-        let mended = node.read(CONTAINERD);
-        assert!(mended.contains("# above\nsystemdcgroup = true # beside\n"), "{mended}");
+    fix_and_undo(node.append(CONTAINERD, &bare), "", || {
+        let fixed = node.read(CONTAINERD);
+        assert!(fixed.contains("# above\nsystemdcgroup = true # beside\n"), "{fixed}");
     });
 }
 
@@ -86,7 +86,7 @@ fn a_linked_file_is_edited_where_it_is() {
     node.write("/srv/containerd.toml", node.read(CONTAINERD).replace("true", "false"));
     fs::remove_file(node.path(CONTAINERD)).unwrap();
     symlink("/srv/containerd.toml", node.path(CONTAINERD)).unwrap();
-    mend_and_undo(&node, "", || assert!(node.read("/srv/containerd.toml").contains("= true")));
+    fix_and_undo(&node, "", || assert!(node.read("/srv/containerd.toml").contains("= true")));
 }
 
 fn without_a_driver() -> Sysroot {
@@ -100,7 +100,7 @@ fn without_a_driver() -> Sysroot {
 fn an_idle_node_without_a_driver_gets_systemd_on_both_sides() {
     for version in ["1.7", "2.1", "2.3"] {
         let node = without_a_driver();
-        mend_and_undo(&node, &format!("--containerd-version {version}"), || {
+        fix_and_undo(&node, &format!("--containerd-version {version}"), || {
             assert!(node.read(KUBELET).contains("\ncgroupDriver: systemd\n"));
             assert!(node.read(CONTAINERD).starts_with("version = 2\n"));
         });
@@ -138,7 +138,7 @@ fn the_shutdown_delay_is_left_to_the_kubelet() {
         "[Login]\r\nInhibitDelayMaxSec=\\\r\n 10\r\nIdleAction=ignore\r\n",
     );
     let vendor = node.read(VENDOR);
-    mend_and_undo(&node, "", || {
+    fix_and_undo(&node, "", || {
         assert_eq!(node.read(VENDOR), vendor);
         let mask = VENDOR.replace("/usr/lib", "/etc");
         assert_eq!(fs::read_link(node.path(&mask)).unwrap().to_str(), Some("/dev/null"));
@@ -151,19 +151,19 @@ fn the_shutdown_delay_is_left_to_the_kubelet() {
 }
 
 #[test]
-fn a_slice_keeps_its_other_vetoes() {
+fn a_slice_keeps_its_other_disabled_controllers() {
     let node = Sysroot::of("kind");
     node.write("/etc/systemd/system/kubelet-.slice.d/site.conf", "[Slice]\nIOWeight=5");
     node.write("/etc/systemd/system/kubelet.slice", "[Slice]\nDisableControllers=io cpuset\n");
     node.doctor().expect("controllers-available", "fail", &["cpuset", "kubelet.slice:2"]);
-    mend_and_undo(&node, "", || {
+    fix_and_undo(&node, "", || {
         let drop_in = node.read("/etc/systemd/system/kubelet.slice.d/zz-cgward-controllers.conf");
         assert!(drop_in.ends_with("DisableControllers=\nDisableControllers=io\n"), "{drop_in}");
     });
 }
 
 #[test]
-fn undo_spares_a_later_edit_and_can_be_limited_to_one_check() {
+fn undo_keeps_a_later_edit_and_can_be_limited_to_one_check() {
     let node = Sysroot::kubeadm();
     node.replace(KUBELET, "20s", "60s").replace(CONTAINERD, "true", "false");
     node.run("fix --all").expect_healthy();

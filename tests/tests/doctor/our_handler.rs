@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::fix::mend_and_undo;
+use crate::fix::fix_and_undo;
 use crate::sysroot::{CONTAINERD, Sysroot, handler};
 
 const SHIM: &str = "/usr/local/bin/containerd-shim-cgward-v2";
@@ -53,14 +53,14 @@ fn some_releases_of_containerd_ignore_its_path() {
 
 #[test]
 fn config_path_replaces_the_other_options() {
-    for (text, mended) in [
+    for (text, fixed) in [
         ("# why\nsystemd_cgroup = false # so\n", "# why\nsystemd_cgroup = true # so\n"),
         ("\u{feff}Root = '/r'\r\n", "\u{feff}SystemdCgroup = true\r\nRoot = '/r'\r\n"),
     ] {
         let node = with_shim(&by_type(&format!("ConfigPath = '{OPTIONS}'\nSystemdCgroup = true")));
         node.write(OPTIONS, text).doctor().expect("driver-agreement", "warn", &[OPTIONS]);
         let options = "--containerd-version 1.6.20";
-        mend_and_undo(&node, options, || assert_eq!(node.read(OPTIONS), mended));
+        fix_and_undo(&node, options, || assert_eq!(node.read(OPTIONS), fixed));
     }
 }
 

@@ -1,28 +1,29 @@
-//! The words in which checks answer. A check's id is filled in for it.
+//! Helpers with which the checks build their findings. `Check::run` fills in the id afterwards.
 
 use std::time::Duration;
 
 use cgward_node::Node;
-use cgward_node::drivers::Setup;
+use cgward_node::drivers::DriverSetup;
 use cgward_node::kubelet::{Kubelet, Settings};
 use cgward_node::live::{Live, Observed};
-use cgward_node::source::{Origin, Problem};
+use cgward_node::source::{FileProblem, Origin};
 use cgward_policy::finding::{Finding, Status, Subject};
 
-/// A check's findings, or the one that says why it could not be made.
-pub type Verdict = Result<Vec<Finding>, Box<Finding>>;
-type Needed<T> = Result<T, Box<Finding>>;
+/// A check's findings, or else the single finding that says why the check could not be made.
+pub type CheckResult = Result<Vec<Finding>, Box<Finding>>;
+type Prerequisite<T> = Result<T, Box<Finding>>;
 
 pub fn finding(status: Status, message: impl Into<String>) -> Finding {
     Finding::new("", status, message)
 }
 
-pub fn pass(message: impl Into<String>) -> Verdict {
+pub fn pass(message: impl Into<String>) -> CheckResult {
     Ok(vec![finding(Status::Pass, message)])
 }
 
-/// These findings or, if none of them is a complaint, a pass before them.
-pub fn or_pass(mut findings: Vec<Finding>, message: impl Into<String>) -> Verdict {
+/// Returns these findings. If none of them reports a problem, a `pass` with this message comes
+/// first.
+pub fn or_pass(mut findings: Vec<Finding>, message: impl Into<String>) -> CheckResult {
     if findings.iter().all(|finding| finding.status <= Status::Pass) {
         findings.insert(0, finding(Status::Pass, message));
     }
@@ -37,13 +38,13 @@ pub fn unknown(reason: impl Into<String>) -> Box<Finding> {
     Box::new(finding(Status::Unknown, reason))
 }
 
-pub trait Detail {
-    /// Adds the files of these places, each once.
+pub trait FindingDetails {
+    /// Adds the files of these origins to the finding, each once.
     fn at<'a>(self, origins: impl IntoIterator<Item = &'a Origin>) -> Self;
     fn about_handler(self, name: &str) -> Self;
 }
 
-impl Detail for Finding {
+impl FindingDetails for Finding {
     fn at<'a>(mut self, origins: impl IntoIterator<Item = &'a Origin>) -> Self {
         for path in origins.into_iter().map(|origin| origin.path.display().to_string()) {
             if !self.files.contains(&path) {
@@ -58,35 +59,35 @@ impl Detail for Finding {
     }
 }
 
-pub fn of_problem(problem: &Problem) -> Box<Finding> {
+pub fn of_problem(problem: &FileProblem) -> Box<Finding> {
     let status = if problem.is_fault { Status::Fail } else { Status::Unknown };
     Box::new(
         finding(status, problem.to_string()).at([&problem.origin]).with_remedy(&problem.remedy),
     )
 }
 
-pub fn live(node: &Node) -> Needed<&Live> {
+pub fn live(node: &Node) -> Prerequisite<&Live> {
     node.live.as_ref().ok_or_else(|| skip("needs a running node"))
 }
 
-pub fn observed<T>(fact: &Observed<T>) -> Needed<&T> {
+pub fn observed<T>(fact: &Observed<T>) -> Prerequisite<&T> {
     fact.as_ref().map_err(unknown)
 }
 
-pub fn installed_kubelet(node: &Node) -> Needed<&Kubelet> {
+pub fn installed_kubelet(node: &Node) -> Prerequisite<&Kubelet> {
     node.kubelet.as_ref().ok_or_else(|| match node.live {
         Some(_) => skip("this node has no kubelet"),
         None => skip("the sysroot holds no kubelet service and no /var/lib/kubelet/config.yaml"),
     })
 }
 
-pub fn kubelet(node: &Node) -> Needed<(&Kubelet, &Settings)> {
+pub fn kubelet(node: &Node) -> Prerequisite<(&Kubelet, &Settings)> {
     let kubelet = installed_kubelet(node)?;
     let unread = |_| unknown("the kubelet's settings are not known; see kubelet-config");
     Ok((kubelet, kubelet.settings.as_ref().map_err(unread)?))
 }
 
-pub fn running(node: &Node) -> Needed<Setup<'_>> {
+pub fn running(node: &Node) -> Prerequisite<DriverSetup<'_>> {
     node.running()
         .ok_or_else(|| unknown("containerd's handlers are not known; see containerd-config"))
 }
@@ -96,8 +97,8 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The first few of a list that may be long.
-pub fn some_of(items: impl IntoIterator<Item: ToString>) -> String {
+/// Joins the first few items of a list that may be long.
+pub fn first_few(items: impl IntoIterator<Item: ToString>) -> String {
     const SHOWN: usize = 5;
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_at_checked(SHOWN).filter(|(_, rest)| !rest.is_empty()) {
@@ -106,7 +107,7 @@ pub fn some_of(items: impl IntoIterator<Item: ToString>) -> String {
     }
 }
 
-pub fn span(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     if duration == Duration::from_micros(u64::MAX) {
         "infinity".into()
     } else {

@@ -6,24 +6,24 @@ use std::path::Path;
 use serde_json::Value;
 use toml_edit::{Document, Item};
 
-use crate::source::{Origin, Problem};
+use crate::source::{FileProblem, Origin};
 
 #[derive(Clone, Debug, Default)]
-pub struct Tree {
+pub struct TracedToml {
     /// `None` for a table.
     pub value: Option<Value>,
-    pub children: BTreeMap<String, Tree>,
+    pub children: BTreeMap<String, TracedToml>,
     /// `None` for what containerd has built in.
     pub origin: Option<Origin>,
 }
 
-impl Tree {
-    pub fn parse(path: &Path, text: &str) -> Result<Self, Problem> {
+impl TracedToml {
+    pub fn parse(path: &Path, text: &str) -> Result<Self, FileProblem> {
         let document = Document::parse(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             let message = format!("is not valid TOML: {}", error.message().trim());
             let origin = Origin::offset(path, text.as_bytes(), offset);
-            Problem::invalid(origin, message, "correct the syntax")
+            FileProblem::invalid(origin, message, "correct the syntax")
         })?;
         let breaks: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let locate = |offset| Origin::line(path, 1 + breaks.partition_point(|&at| at < offset));
@@ -63,7 +63,7 @@ impl Tree {
         keys.iter().try_fold(self, |tree, key| tree.children.get(*key))
     }
 
-    /// The table at `keys`, made if need be.
+    /// The table at `keys`, which is created if it is missing.
     pub fn table(&mut self, keys: &[&str]) -> &mut Self {
         keys.iter().fold(self, |tree, key| tree.children.entry((*key).to_owned()).or_default())
     }
@@ -78,7 +78,8 @@ impl Tree {
         list.into_iter().flatten().filter_map(Value::as_str)
     }
 
-    /// Lays `other` over this tree. Tables merge key by key, down to `depth` levels.
+    /// Merges `other` into this value. Tables merge key by key down to `depth` levels; below that,
+    /// `other` replaces them.
     pub fn overlay(&mut self, other: Self, depth: usize) {
         if depth == 0 || self.value.is_some() || other.value.is_some() {
             *self = other;
@@ -90,13 +91,13 @@ impl Tree {
         }
     }
 
-    /// A key that is set must have the type that containerd decodes it into.
+    /// Fails if the key is set to a value of a type that containerd refuses.
     pub fn require(
         &self,
         key: &str,
         kind: &str,
         is_kind: fn(&Value) -> bool,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), FileProblem> {
         match self.at(&[key]).filter(|set| !set.value.as_ref().is_some_and(is_kind)) {
             Some(odd) => {
                 let message = format!("{key} is of a type that containerd refuses");
@@ -106,10 +107,10 @@ impl Tree {
         }
     }
 
-    /// A fault at this place, which `fallback` stands for if it is built in.
-    pub fn problem(&self, fallback: &Path, message: String, remedy: &str) -> Problem {
+    /// Reports a fault where this value is written, or in `fallback` if the value is built in.
+    pub fn problem(&self, fallback: &Path, message: String, remedy: &str) -> FileProblem {
         let origin = self.origin.clone().unwrap_or_else(|| Origin::file(fallback));
-        Problem::invalid(origin, message, remedy)
+        FileProblem::invalid(origin, message, remedy)
     }
 }
 

@@ -1,4 +1,5 @@
-//! When `fix` must leave a driver alone, and what the operator does then.
+//! The cases in which `fix` must not change a driver, and the steps that the operator takes
+//! instead.
 
 use cgward_node::Node;
 use cgward_node::containerd::Handler;
@@ -6,7 +7,7 @@ use cgward_node::init::Init;
 use cgward_node::source::Origin;
 use cgward_policy::Driver;
 
-use super::files::where_it_counts;
+use super::files::advice_to_move;
 
 /// The file in which a handler's driver is, or would be, set.
 pub fn place_of(node: &Node, handler: &Handler) -> Origin {
@@ -14,12 +15,12 @@ pub fn place_of(node: &Node, handler: &Handler) -> Origin {
         return Origin::file(file);
     }
     let config = node.containerd.config.as_ref().ok();
-    let place = handler.place().or_else(|| config?.cri_origin.as_ref());
+    let place = handler.driver_place().or_else(|| config?.cri_origin.as_ref());
     place.cloned().unwrap_or_else(|| Origin::file(&node.containerd.config_path))
 }
 
-/// What the operator must do to give a handler this driver, if `fix` must not.
-pub fn obstacle(node: &Node, handler: &Handler, driver: Driver) -> Option<String> {
+/// If `fix` must not give a handler this driver, returns the steps for doing it by hand.
+pub fn manual_steps_for_handler(node: &Node, handler: &Handler, driver: Driver) -> Option<String> {
     let file = place_of(node, handler).path;
     let generator = node.layout.generator_of(&file);
     let change = format!(
@@ -33,7 +34,8 @@ pub fn obstacle(node: &Node, handler: &Handler, driver: Driver) -> Option<String
     let restart = format!("`systemctl restart {}`", node.containerd.launch.unit);
     if driver == Driver::Systemd && node.init == Init::Other {
         Some("the kubelet's driver needs systemd; see driver-init-system".to_owned())
-    } else if node.trees.iter().any(|tree| tree.running_pods > 0 && tree.driver != driver) {
+    } else if node.kubepods_trees.iter().any(|tree| tree.running_pods > 0 && tree.driver != driver)
+    {
         Some(format!("pods run under the other driver: {}", switch_steps(node, driver)))
     } else if node.may_run_pods(Some(&handler.name)) {
         Some(format!("it has pods: `kubectl drain` the node, {change}, {restart}, then uncordon"))
@@ -44,18 +46,21 @@ pub fn obstacle(node: &Node, handler: &Handler, driver: Driver) -> Option<String
     }
 }
 
-/// A table under the plugin name of another `version` is void as a whole, so one more setting
-/// beside it would only hide the fault.
+/// containerd ignores a whole table that is under the plugin name of another `version`. Adding one
+/// more setting next to it would only hide that fault.
 fn misplaced(node: &Node, handler: &Handler) -> Option<String> {
     let file = place_of(node, handler).path;
-    let lost = node.containerd.config.as_ref().ok()?.lost.iter();
-    let mut places = lost.filter(|lost| lost.name == handler.name).filter_map(Handler::place);
+    let ineffective = node.containerd.config.as_ref().ok()?.ineffective.iter();
+    let mut places = ineffective
+        .filter(|ineffective| ineffective.name == handler.name)
+        .filter_map(Handler::driver_place);
     let place = places.find(|place| place.path == file)?;
-    Some(format!("{place} has no effect where it stands: {}", where_it_counts(node)))
+    Some(format!("{place} has no effect where it stands: {}", advice_to_move(node)))
 }
 
-/// What the operator must do to move the whole node to this driver, if `fix` must not.
-pub fn switch_obstacle(node: &Node, driver: Driver) -> Option<String> {
+/// If `fix` must not switch the whole node to this driver, returns the reason and the steps for
+/// doing it by hand.
+pub fn manual_steps_for_node(node: &Node, driver: Driver) -> Option<String> {
     let settings = node.settings()?;
     let reason = if let Some(chosen) = settings.driver.as_ref().filter(|c| c.value != driver) {
         format!("{} is chosen in {}", chosen.value, chosen.source)
@@ -87,7 +92,7 @@ fn differing(node: &Node, driver: Driver) -> impl Iterator<Item = &Handler> {
     handlers.filter(move |handler| handler.disagrees_with(driver))
 }
 
-/// What stands for each generated file that a switch would have to change.
+/// What to edit instead of each generated file that a switch would have to change.
 fn generators(node: &Node, driver: Driver) -> Vec<&'static str> {
     let kubelet_file = node.settings().and_then(|settings| match &settings.driver {
         Some(chosen) if chosen.value == driver => None,
