@@ -2,9 +2,7 @@
 
 use std::path::PathBuf;
 
-use cgward_node::root::Root;
-use cgward_node::version::Version;
-use cgward_node::{Hints, Node};
+use cgward_node::{Hints, Node, Root, Version};
 
 use crate::exit::Misuse;
 use crate::report::Format;

@@ -118,6 +118,11 @@ impl Node {
         if is_systemd { systemd } else { cgroupfs }
     }
 
+    /// A tree that has running pods, but belongs to another driver than this one.
+    pub fn pods_outside(&self, driver: Driver) -> Option<&KubepodsTree> {
+        self.kubepods_trees.iter().find(|tree| tree.running_pods > 0 && tree.driver != driver)
+    }
+
     /// A loaded handler as the files define it, unless they now give it another driver.
     pub fn as_written(&self, handler: &Handler) -> Option<&Handler> {
         let written = self.containerd.config.as_ref().ok()?.handlers.get(&handler.name)?;

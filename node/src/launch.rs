@@ -81,6 +81,11 @@ impl Launch {
         Ok(Self { arguments, files, unit: unit.to_owned(), process: None })
     }
 
+    /// The command that restarts it, quoted for a remedy.
+    pub fn restart_command(&self) -> String {
+        format!("`systemctl restart {}`", self.unit)
+    }
+
     /// Whether the command runs `program` itself, not a script around it.
     pub fn runs(&self, program: &str) -> bool {
         self.arguments.first().is_some_and(|first| file_name(Path::new(first)) == program)

@@ -23,5 +23,13 @@ pub mod source;
 pub mod text;
 pub mod version;
 
+pub use init::Init;
+pub use kubelet::Kubelet;
+pub use launch::Launch;
 pub use node::Node;
 pub use observe::Hints;
+pub use process::Process;
+pub use root::{Entry, Root};
+pub use source::{FileProblem, Origin, Sourced};
+pub use text::Text;
+pub use version::Version;

@@ -4,7 +4,7 @@ use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
 use cgward_policy::finding::{Finding, Status};
 
-use super::findings::{CheckResult, finding, of_problem, or_pass};
+use super::findings::*;
 use super::{controllers, driver, files, handlers, leftovers, period, shutdown, versions};
 use crate::drift::findings::FINDING_IDS;
 

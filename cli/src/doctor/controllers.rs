@@ -6,10 +6,7 @@ use cgward_node::live::controllers::{MissingCause, NEEDED_V2, needed};
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::{CgroupVersion, Driver};
 
-use super::findings::{
-    self, CheckResult, FindingDetails, finding, first_few, observed, of_problem, or_pass, pass,
-    skip,
-};
+use super::findings::*;
 
 /// From this minor version on, the kubelet asks systemd for cpuset, unless it has a CPU manager
 /// policy.
@@ -17,17 +14,16 @@ const KUBELET_PINS_CPUSET: u32 = 32;
 
 pub fn available(node: &Node) -> CheckResult {
     node.disabled_controllers.as_ref().map_err(of_problem)?;
-    let disabled_controllers = needed_but_disabled(node);
-    let mut findings: Vec<Finding> =
-        disabled_controllers.iter().map(|disabled| disabled_by_slice(disabled)).collect();
+    let disabled = needed_but_disabled(node);
+    let mut findings: Vec<Finding> = disabled.iter().copied().map(disabled_by_slice).collect();
     if node.live.is_none() && !findings.is_empty() {
         return Ok(findings);
     }
-    let live = findings::live(node)?;
+    let live = require_live(node)?;
     let version = *observed(&live.cgroup_version)?;
-    let is_explained = |controller: &str, cause: &MissingCause| {
+    let is_explained = |name: &str, cause: &MissingCause| {
         matches!(cause, MissingCause::Ancestor(_))
-            && disabled_controllers.iter().any(|v| v.controller == controller)
+            && disabled.iter().any(|each| each.controller == name)
     };
     let unexplained =
         live.missing_controllers.iter().filter(|(name, cause)| !is_explained(name, cause));
@@ -37,10 +33,8 @@ pub fn available(node: &Node) -> CheckResult {
 
 /// The `DisableControllers` entries that take from pods a controller that they need.
 pub fn needed_but_disabled(node: &Node) -> Vec<&DisabledController> {
-    let disabled_controllers = node.disabled_controllers.iter().flatten();
-    disabled_controllers
-        .filter(|disabled| NEEDED_V2.contains(&disabled.controller.as_str()))
-        .collect()
+    let disabled = node.disabled_controllers.iter().flatten();
+    disabled.filter(|each| NEEDED_V2.contains(&each.controller.as_str())).collect()
 }
 
 /// The faults that come from a unit's settings, and that a drop-in can therefore correct.
@@ -51,9 +45,8 @@ pub fn caused_by_units(node: &Node) -> Vec<Finding> {
     needed_but_disabled(node).into_iter().map(disabled_by_slice).chain(undelegated).collect()
 }
 
-fn disabled_by_slice(
-    DisabledController { slice, controller, origin }: &DisabledController,
-) -> Finding {
+fn disabled_by_slice(disabled: &DisabledController) -> Finding {
+    let DisabledController { slice, controller, origin } = disabled;
     let message = format!("{controller} is withheld by DisableControllers on {slice} ({origin})");
     finding(Status::Fail, message)
         .at([origin])
@@ -95,7 +88,7 @@ fn missing(controller: &str, cause: &MissingCause) -> Finding {
 }
 
 pub fn pinned(node: &Node) -> CheckResult {
-    let live = findings::live(node)?;
+    let live = require_live(node)?;
     if !node.init.is_systemd() || *observed(&live.cgroup_version)? == CgroupVersion::V1 {
         return Err(skip("only systemd on cgroup v2 takes controllers away"));
     }
@@ -133,7 +126,7 @@ fn kubelet_bypasses_systemd(node: &Node, controller: &str) -> bool {
 }
 
 pub fn realtime(node: &Node) -> CheckResult {
-    let live = findings::live(node)?;
+    let live = require_live(node)?;
     if *observed(&live.cgroup_version)? == CgroupVersion::V1 {
         return Err(skip("only cgroup v2 is affected"));
     }

@@ -1,20 +1,14 @@
 //! Whether the kubelet, each handler and the init system fit together.
 
-use cgward_node::Node;
 use cgward_node::containerd::Handler;
 use cgward_node::drivers::{DriverSetup, Evidence, KubeletDriver};
-use cgward_node::init::Init;
-use cgward_node::source::Origin;
+use cgward_node::{Init, Node, Origin};
 use cgward_policy::Driver;
 use cgward_policy::config::{Action, Rule};
 use cgward_policy::finding::{Finding, Status};
 
-use super::findings::{
-    self, CheckResult, FindingDetails, count, finding, or_pass, pass, skip, unknown,
-};
-use super::manual_steps::{
-    manual_steps_for_handler, manual_steps_for_node, place_of, switch_steps,
-};
+use super::findings::*;
+use super::manual_steps::{self, place_of, switch_steps};
 
 const OTHER_RUNTIMES: [&str; 3] = ["crio", "cri-dockerd", "dockershim"];
 
@@ -50,12 +44,12 @@ pub fn agreement(node: &Node) -> CheckResult {
 
 /// The handlers as they run, and the driver of the kubelet that uses them.
 pub fn in_use(node: &Node) -> Result<(DriverSetup<'_>, KubeletDriver), Box<Finding>> {
-    let (_, settings) = findings::kubelet(node)?;
+    let (_, settings) = require_kubelet(node)?;
     let is_other = |endpoint: &&String| OTHER_RUNTIMES.iter().any(|name| endpoint.contains(name));
     if let Some(endpoint) = settings.endpoint.as_ref().filter(is_other) {
         return Err(skip(format!("the kubelet uses {endpoint}, not containerd")));
     }
-    let running = findings::running(node)?;
+    let running = require_running(node)?;
     let kubelet =
         running.kubelet.clone().ok_or_else(|| unknown("the kubelet's driver is not known"))?;
     Ok((running, kubelet))
@@ -83,18 +77,16 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
         "handler {:?} uses {} ({evidence}) but the kubelet uses {} ({}): {effect}",
         handler.name, handler.driver, kubelet.driver, kubelet.evidence
     );
-    let remedy =
-        match written {
-            Some(written) => manual_steps_for_handler(node, written, kubelet.driver)
-                .unwrap_or_else(|| match written.options_file {
-                    Some(_) => "run `cgward fix driver-agreement`".into(),
-                    None => "run `cgward fix driver-agreement`, then restart containerd".into(),
-                }),
-            None if node.may_run_pods(Some(&handler.name)) => {
-                format!("drain the node, then `systemctl restart {}`", node.containerd.launch.unit)
-            }
-            None => format!("`systemctl restart {}`", node.containerd.launch.unit),
-        };
+    let restart = node.containerd.launch.restart_command();
+    let by_fix = |written: &Handler| match written.options_file {
+        Some(_) => "run `cgward fix driver-agreement`".into(),
+        None => "run `cgward fix driver-agreement`, then restart containerd".into(),
+    };
+    let remedy = match written {
+        Some(it) => manual_steps::for_handler(node, it, kubelet.driver).unwrap_or(by_fix(it)),
+        None if node.may_run_pods(Some(&handler.name)) => format!("drain the node, then {restart}"),
+        None => restart,
+    };
     let found = finding(status, message).at([&place]).at(&kubelet_place(node, kubelet));
     found.about_handler(&handler.name).with_remedy(remedy)
 }
@@ -133,10 +125,7 @@ fn pending(
 /// Pods in a tree that the kubelet will not look at once it restarts.
 fn pods_in_other_tree(node: &Node, configured: &DriverSetup<'_>) -> Option<Finding> {
     let next = configured.kubelet.as_ref()?;
-    let tree = node
-        .kubepods_trees
-        .iter()
-        .find(|tree| tree.running_pods > 0 && tree.driver != next.driver)?;
+    let tree = node.pods_outside(next.driver)?;
     let message = format!(
         "{} under {}, the tree of the {} driver, but the kubelet starts with {} ({})",
         count(tree.running_pods, "running pod"),
@@ -177,7 +166,7 @@ pub fn init_system(node: &Node) -> CheckResult {
         }
         (init, _) => return pass(format!("the {driver} driver suits a node with {init}")),
     };
-    let remedy = manual_steps_for_node(node, wanted).unwrap_or_else(|| {
+    let remedy = manual_steps::for_node(node, wanted).unwrap_or_else(|| {
         "run `cgward fix driver-init-system`, then restart containerd and the kubelet".into()
     });
     let message = format!("the kubelet uses {driver} ({evidence}) {trouble}");

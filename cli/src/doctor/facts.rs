@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cgward_node::Node;
-use cgward_node::launch::Launch;
+use cgward_node::{Launch, Node};
 use cgward_policy::finding::one_line;
 use cgward_policy::{CgroupVersion, Driver};
 use serde::Serialize;
@@ -72,8 +71,7 @@ impl Facts {
                 driver: handler.has_driver().then_some(handler.driver),
                 evidence: node
                     .as_written(handler)
-                    .and_then(|h| h.driver_place())
-                    .map(ToString::to_string),
+                    .and_then(|h| Some(h.driver_place()?.to_string())),
                 pods: node.api().map(|api| api.pods.get(&handler.name).copied().unwrap_or(0)),
             })
         });

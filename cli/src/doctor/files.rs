@@ -1,14 +1,10 @@
 //! Whether each configuration can be read, and is the one that its daemon runs on.
 
-use cgward_node::Node;
-use cgward_node::init::Init;
 use cgward_node::live::{ApiError, EditedFile};
-use cgward_node::source::{FileProblem, Origin};
+use cgward_node::{FileProblem, Init, Node, Origin};
 use cgward_policy::finding::{Finding, Status};
 
-use super::findings::{
-    self, CheckResult, FindingDetails, count, finding, of_problem, or_pass, pass, skip, unknown,
-};
+use super::findings::*;
 
 pub fn containerd(node: &Node) -> CheckResult {
     let containerd = &node.containerd;
@@ -59,7 +55,7 @@ pub fn advice_to_move(node: &Node) -> String {
 }
 
 pub fn kubelet(node: &Node) -> CheckResult {
-    let kubelet = findings::installed_kubelet(node)?;
+    let kubelet = require_installed_kubelet(node)?;
     let settings = kubelet.settings.as_ref().map_err(of_problem)?;
     match settings.files.len() {
         0 => pass("no file; flags alone"),
@@ -99,7 +95,7 @@ pub fn api(node: &Node) -> CheckResult {
 }
 
 pub fn restart_pending(node: &Node) -> CheckResult {
-    let findings = findings::live(node)?.edited.iter().map(|EditedFile { path, daemon, unit }| {
+    let findings = require_live(node)?.edited.iter().map(|EditedFile { path, daemon, unit }| {
         finding(Status::Warn, format!("{} was written after {daemon} started", path.display()))
             .at([&Origin::file(path)])
             .with_remedy(format!("check the change, then `systemctl restart {unit}`"))

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use cgward_node::Node;
 use cgward_node::drivers::DriverSetup;
 use cgward_node::kubelet::{Kubelet, Settings};
 use cgward_node::live::{Live, Observed};
-use cgward_node::source::{FileProblem, Origin};
+use cgward_node::{FileProblem, Node, Origin};
 use cgward_policy::finding::{Finding, Status, Subject};
 
 /// A check's findings, or else the single finding that says why the check could not be made.
@@ -66,7 +65,7 @@ pub fn of_problem(problem: &FileProblem) -> Box<Finding> {
     )
 }
 
-pub fn live(node: &Node) -> Prerequisite<&Live> {
+pub fn require_live(node: &Node) -> Prerequisite<&Live> {
     node.live.as_ref().ok_or_else(|| skip("needs a running node"))
 }
 
@@ -74,20 +73,20 @@ pub fn observed<T>(fact: &Observed<T>) -> Prerequisite<&T> {
     fact.as_ref().map_err(unknown)
 }
 
-pub fn installed_kubelet(node: &Node) -> Prerequisite<&Kubelet> {
+pub fn require_installed_kubelet(node: &Node) -> Prerequisite<&Kubelet> {
     node.kubelet.as_ref().ok_or_else(|| match node.live {
         Some(_) => skip("this node has no kubelet"),
         None => skip("the sysroot holds no kubelet service and no /var/lib/kubelet/config.yaml"),
     })
 }
 
-pub fn kubelet(node: &Node) -> Prerequisite<(&Kubelet, &Settings)> {
-    let kubelet = installed_kubelet(node)?;
+pub fn require_kubelet(node: &Node) -> Prerequisite<(&Kubelet, &Settings)> {
+    let kubelet = require_installed_kubelet(node)?;
     let unread = |_| unknown("the kubelet's settings are not known; see kubelet-config");
     Ok((kubelet, kubelet.settings.as_ref().map_err(unread)?))
 }
 
-pub fn running(node: &Node) -> Prerequisite<DriverSetup<'_>> {
+pub fn require_running(node: &Node) -> Prerequisite<DriverSetup<'_>> {
     node.running()
         .ok_or_else(|| unknown("containerd's handlers are not known; see containerd-config"))
 }

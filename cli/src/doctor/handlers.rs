@@ -7,19 +7,17 @@ use cgward_node::containerd::Handler;
 use cgward_policy::finding::{Finding, Status};
 
 use super::files::advice_to_move;
-use super::findings::{
-    self, CheckResult, FindingDetails, finding, first_few, of_problem, or_pass, skip,
-};
+use super::findings::*;
 
 const PATH_REMEDY: &str = "upgrade containerd to 1.6.21, 1.7.1 or later; or put the shim on \
     containerd's PATH and set runtime_type = \"io.containerd.cgward.v2\", with the options in a \
     file that ConfigPath names";
 
 pub fn served(node: &Node) -> CheckResult {
-    let running = findings::running(node)?.handlers;
+    let running = require_running(node)?.handlers;
     let config = node.containerd.config.as_ref().ok();
     let written = config.map_or(running, |config| &config.handlers);
-    let restart = format!("`systemctl restart {}`", node.containerd.launch.unit);
+    let restart = node.containerd.launch.restart_command();
     let mut findings = Vec::new();
     let mut report = |status, handler: &Handler, trouble: String, remedy: &str| {
         let place =

@@ -3,10 +3,10 @@
 use cgward_node::Node;
 use cgward_policy::finding::Status;
 
-use super::findings::{self, CheckResult, count, finding, first_few, observed, pass, skip};
+use super::findings::*;
 
 pub fn scopes(node: &Node) -> CheckResult {
-    let live = findings::live(node)?;
+    let live = require_live(node)?;
     if !node.init.is_systemd() {
         return Err(skip("this node has no systemd"));
     }
@@ -21,7 +21,7 @@ pub fn scopes(node: &Node) -> CheckResult {
 }
 
 pub fn shims(node: &Node) -> CheckResult {
-    let leaked = observed(&findings::live(node)?.leaked_shims)?;
+    let leaked = observed(&require_live(node)?.leaked_shims)?;
     if leaked.is_empty() {
         return pass("every shim has a child or a container");
     }

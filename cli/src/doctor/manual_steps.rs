@@ -1,10 +1,8 @@
 //! The cases in which `fix` must not change a driver, and the steps that the operator takes
 //! instead.
 
-use cgward_node::Node;
 use cgward_node::containerd::Handler;
-use cgward_node::init::Init;
-use cgward_node::source::Origin;
+use cgward_node::{Init, Node, Origin};
 use cgward_policy::Driver;
 
 use super::files::advice_to_move;
@@ -20,7 +18,7 @@ pub fn place_of(node: &Node, handler: &Handler) -> Origin {
 }
 
 /// If `fix` must not give a handler this driver, returns the steps for doing it by hand.
-pub fn manual_steps_for_handler(node: &Node, handler: &Handler, driver: Driver) -> Option<String> {
+pub fn for_handler(node: &Node, handler: &Handler, driver: Driver) -> Option<String> {
     let file = place_of(node, handler).path;
     let generator = node.layout.generator_of(&file);
     let change = format!(
@@ -31,11 +29,10 @@ pub fn manual_steps_for_handler(node: &Node, handler: &Handler, driver: Driver) 
             format!("{instead} ({} is generated)", file.display())
         })
     );
-    let restart = format!("`systemctl restart {}`", node.containerd.launch.unit);
+    let restart = node.containerd.launch.restart_command();
     if driver == Driver::Systemd && node.init == Init::Other {
         Some("the kubelet's driver needs systemd; see driver-init-system".to_owned())
-    } else if node.kubepods_trees.iter().any(|tree| tree.running_pods > 0 && tree.driver != driver)
-    {
+    } else if node.pods_outside(driver).is_some() {
         Some(format!("pods run under the other driver: {}", switch_steps(node, driver)))
     } else if node.may_run_pods(Some(&handler.name)) {
         Some(format!("it has pods: `kubectl drain` the node, {change}, {restart}, then uncordon"))
@@ -51,16 +48,14 @@ pub fn manual_steps_for_handler(node: &Node, handler: &Handler, driver: Driver) 
 fn misplaced(node: &Node, handler: &Handler) -> Option<String> {
     let file = place_of(node, handler).path;
     let ineffective = node.containerd.config.as_ref().ok()?.ineffective.iter();
-    let mut places = ineffective
-        .filter(|ineffective| ineffective.name == handler.name)
-        .filter_map(Handler::driver_place);
-    let place = places.find(|place| place.path == file)?;
+    let same_name = ineffective.filter(|each| each.name == handler.name);
+    let place = same_name.filter_map(Handler::driver_place).find(|place| place.path == file)?;
     Some(format!("{place} has no effect where it stands: {}", advice_to_move(node)))
 }
 
 /// If `fix` must not switch the whole node to this driver, returns the reason and the steps for
 /// doing it by hand.
-pub fn manual_steps_for_node(node: &Node, driver: Driver) -> Option<String> {
+pub fn for_node(node: &Node, driver: Driver) -> Option<String> {
     let settings = node.settings()?;
     let reason = if let Some(chosen) = settings.driver.as_ref().filter(|c| c.value != driver) {
         format!("{} is chosen in {}", chosen.value, chosen.source)
@@ -87,9 +82,9 @@ pub fn switch_steps(node: &Node, driver: Driver) -> String {
     )
 }
 
-fn differing(node: &Node, driver: Driver) -> impl Iterator<Item = &Handler> {
-    let handlers = node.containerd.config.iter().flat_map(|config| &config.handlers.all);
-    handlers.filter(move |handler| handler.disagrees_with(driver))
+/// The handlers to which the files give another driver than this one.
+pub fn differing(node: &Node, driver: Driver) -> impl Iterator<Item = &Handler> {
+    node.containerd.written_handlers().iter().filter(move |each| each.disagrees_with(driver))
 }
 
 /// What to edit instead of each generated file that a switch would have to change.

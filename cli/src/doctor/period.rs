@@ -3,14 +3,13 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use cgward_node::Node;
 use cgward_node::kubelet::DEFAULT_CPU_PERIOD;
-use cgward_node::source::Sourced;
+use cgward_node::{Node, Sourced};
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
 use super::driver::in_use;
-use super::findings::{self, CheckResult, FindingDetails, finding, pass, skip, unknown};
+use super::findings::*;
 
 const KERNEL_BOUNDS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
 const SYSTEMD_KNOWS_PERIODS: u32 = 242;
@@ -19,7 +18,7 @@ const GATE: &str = "CustomCPUCFSQuotaPeriod";
 const GATE_ENDS: u32 = 36;
 
 pub fn supported(node: &Node) -> CheckResult {
-    let (kubelet, settings) = findings::kubelet(node)?;
+    let (kubelet, settings) = require_kubelet(node)?;
     let Sourced { value: period, source } = &settings.cpu_period;
     let complain = |status, trouble: &str, remedy: &str| {
         let message = format!("cpuCFSQuotaPeriod is {period:?} ({source}), {trouble}");

@@ -2,18 +2,13 @@
 
 use std::time::Duration;
 
-use cgward_node::Node;
-use cgward_node::init::Init;
-use cgward_node::kubelet::Kubelet;
-use cgward_node::source::Sourced;
+use cgward_node::{Init, Kubelet, Node, Sourced};
 use cgward_policy::finding::{Finding, Status};
 
-use super::findings::{
-    self, CheckResult, FindingDetails, finding, format_duration, observed, of_problem, pass, skip,
-};
+use super::findings::*;
 
 fn configured(node: &Node) -> Result<(&Kubelet, &Sourced<Duration>), Box<Finding>> {
-    let (kubelet, settings) = findings::kubelet(node)?;
+    let (kubelet, settings) = require_kubelet(node)?;
     let grace = settings.shutdown_grace.as_ref();
     Ok((kubelet, grace.ok_or_else(|| skip("graceful shutdown is not configured"))?))
 }
@@ -47,7 +42,7 @@ pub fn delay(node: &Node) -> CheckResult {
 }
 
 pub fn inhibitor(node: &Node) -> CheckResult {
-    let live = findings::live(node)?;
+    let live = require_live(node)?;
     let (kubelet, Sourced { value: grace, source }) = configured(node)?;
     if !kubelet.is_running() {
         return Err(skip("the kubelet is not running"));
@@ -68,6 +63,6 @@ pub fn inhibitor(node: &Node) -> CheckResult {
         node.logind_after_kubelet.as_ref().is_ok_and(|after| after.delay.value < *grace);
     let first = if is_capped { "`cgward fix shutdown-delay`, then " } else { "" };
     let message = format!("the kubelet wants {grace:?} at shutdown ({source}), but {trouble}");
-    let remedy = format!("{first}`systemctl restart {}`", kubelet.launch.unit);
+    let remedy = format!("{first}{}", kubelet.launch.restart_command());
     Ok(vec![finding(Status::Fail, message).at(source.origin()).with_remedy(remedy)])
 }

@@ -1,12 +1,11 @@
 //! Versions that are known not to work together.
 
-use cgward_node::Node;
 use cgward_node::containerd::ignores_runtime_path;
-use cgward_node::version::Version;
+use cgward_node::{Node, Version};
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
 
-use super::findings::{CheckResult, finding, or_pass, skip};
+use super::findings::*;
 
 /// The versions on the node, as far as they are known. A combination with an unknown part is not
 /// reported.

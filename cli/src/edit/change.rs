@@ -3,18 +3,34 @@
 use std::io;
 use std::path::PathBuf;
 
-use cgward_node::root::{Entry, Root};
+use cgward_node::{Entry, Root};
 use cgward_policy::finding::one_line;
 use serde::{Deserialize, Serialize};
 
 use super::disk::put;
 use super::toml;
 
-/// A change as it is reported.
+/// The changes as `fix`, `install` and `uninstall` report them.
 #[derive(Debug, Serialize)]
-pub struct Diff {
-    pub path: String,
-    pub diff: String,
+pub struct Diffs {
+    dry_run: bool,
+    changes: Vec<Diff>,
+}
+
+#[derive(Debug, Serialize)]
+struct Diff {
+    path: String,
+    diff: String,
+}
+
+impl Diffs {
+    pub fn new(changes: &[Change], dry_run: bool) -> Self {
+        Self { dry_run, changes: changes.iter().map(Change::diff).collect() }
+    }
+
+    pub fn text(&self) -> String {
+        self.changes.iter().map(|change| format!("{}\n", change.diff)).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,7 +71,7 @@ impl Change {
         Ok(changes)
     }
 
-    pub fn diff(&self) -> Diff {
+    fn diff(&self) -> Diff {
         let side = |entry: &Entry| match entry {
             Entry::Absent => ("/dev/null".to_owned(), String::new()),
             Entry::File(bytes) => (self.name(), String::from_utf8_lossy(bytes).into_owned()),

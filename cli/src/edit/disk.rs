@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use cgward_host::files::{Persistence, write_atomic};
-use cgward_node::root::{Entry, Root};
+use cgward_node::{Entry, Root};
 
 /// Replaces whatever is at `path` in one step. `mode` applies to a new file.
 pub fn put(path: &Path, entry: &Entry, mode: u32) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use cgward_host::files::read_limited;
-use cgward_node::root::{Entry, Root};
+use cgward_node::{Entry, Root};
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, write_all};

@@ -8,7 +8,7 @@ mod record;
 mod revert;
 pub mod toml;
 
-pub use change::{Change, Diff, write_all};
+pub use change::{Change, Diffs, write_all};
 pub use disk::remove_temporaries_beside;
 pub use journal::Journal;
 pub use record::{EditedSince, Purpose, Record};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use cgward_node::root::Root;
+use cgward_node::Root;
 use serde::{Deserialize, Serialize};
 
 use super::change::Change;

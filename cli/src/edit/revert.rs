@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cgward_node::root::Entry;
-use cgward_node::text::Text;
+use cgward_node::{Entry, Text};
 use serde_json::Value as Json;
 
 use super::change::Change;

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use cgward_node::Node;
 use cgward_node::live::PIN_UNIT;
 use cgward_node::live::controllers::{MissingCause, NEEDED_V2};
-use cgward_node::root::{Entry, Root};
+use cgward_node::{Entry, Node, Root};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned, Step};
 use crate::doctor::controllers::{caused_by_units, needed_but_disabled};
@@ -20,37 +19,28 @@ const HEADER: &str = "# Written by `cgward fix`; `cgward fix --undo` removes it.
 /// kubelet's `user@` service.
 pub fn enable(node: &Node, root: &mut Root) -> Planned {
     let needed = NEEDED_V2.join(" ");
-    let mut units: BTreeSet<&str> =
-        needed_but_disabled(node).iter().map(|disabled| &*disabled.slice).collect();
+    let mut units: BTreeSet<&str> = needed_but_disabled(node).iter().map(|d| &*d.slice).collect();
+    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_lowercase() || c == '-');
     for slice in &units {
-        let disabled_controllers =
-            node.disabled_controllers.iter().flatten().filter(|disabled| disabled.slice == *slice);
-        let kept =
-            disabled_controllers.map(|disabled| disabled.controller.as_str()).filter(|name| {
-                !NEEDED_V2.contains(name)
-                    && name.chars().all(|c| c.is_ascii_lowercase() || c == '-')
-            });
-        let kept: String = kept.map(|name| format!("DisableControllers={name}\n")).collect();
-        root.stage_text(
-            &drop_in(slice),
-            format!("{HEADER}\n[Slice]\nDisableControllers=\n{kept}"),
-        )?;
+        // The list can only be cleared as a whole, so its other entries are written again.
+        let mut text = format!("{HEADER}\n[Slice]\nDisableControllers=\n");
+        for each in node.disabled_controllers.iter().flatten().filter(|d| d.slice == *slice) {
+            if is_name(&each.controller) && !NEEDED_V2.contains(&each.controller.as_str()) {
+                text += &format!("DisableControllers={}\n", each.controller);
+            }
+        }
+        root.stage_text(&drop_in(slice), text)?;
     }
     for (_, cause) in node.live.iter().flat_map(|live| &live.missing_controllers) {
         if let MissingCause::UserService(service) = cause {
-            root.stage_text(
-                &drop_in(service),
-                format!("{HEADER}\n[Service]\nDelegate={needed}\n"),
-            )?;
+            let text = format!("{HEADER}\n[Service]\nDelegate={needed}\n");
+            root.stage_text(&drop_in(service), text)?;
             units.insert(service);
         }
     }
     let next = node.reread(root);
-    if let Some(disabled) = needed_but_disabled(&next).first() {
-        return Err(CannotFix(format!(
-            "{} is read after any drop-in of ours; edit it",
-            disabled.origin
-        )));
+    if let Some(origin) = needed_but_disabled(&next).first().map(|disabled| &disabled.origin) {
+        return Err(CannotFix(format!("{origin} is read after any drop-in of ours; edit it")));
     }
     let names: Vec<&str> = units.into_iter().collect();
     Ok((!names.is_empty()).then(|| FixPlan {
@@ -98,10 +88,8 @@ pub fn pin(node: &Node, root: &mut Root) -> Planned {
     }
     let is_changed = root.read(&path)?.is_some_and(|old| old != unit.as_bytes());
     root.stage(&path, Entry::File(unit.into()))?;
-    root.stage(
-        &Path::new(UNITS).join("multi-user.target.wants").join(PIN_UNIT),
-        Entry::Link(path),
-    )?;
+    let enabled = Path::new(UNITS).join("multi-user.target.wants").join(PIN_UNIT);
+    root.stage(&enabled, Entry::Link(path))?;
     let steps = is_changed.then_some(Step::ReloadSystemd).into_iter().chain([Step::StartPinUnit]);
     Ok(Some(FixPlan {
         summary: format!("hold {needed} in {slice} with {PIN_UNIT}"),

@@ -3,45 +3,41 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use cgward_node::Node;
 use cgward_node::containerd::Handler;
 use cgward_node::kubelet::{DRIVER_KEY, document};
-use cgward_node::root::Root;
+use cgward_node::{Node, Root};
 use cgward_policy::Driver;
 
 use super::driver_text;
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
 use crate::doctor::driver::in_use;
 use crate::doctor::findings::first_few;
-use crate::doctor::manual_steps::{manual_steps_for_handler, manual_steps_for_node, place_of};
+use crate::doctor::manual_steps::{self, place_of};
 
 /// Gives the kubelet's driver to each runc handler that has no pods.
 pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     let Ok((running, kubelet)) = in_use(node) else { return Ok(None) };
     let driver = kubelet.driver;
-    let written = written_handlers(node)?;
-    let is_fixable = |handler: &&Handler| {
-        handler.disagrees_with(driver) && manual_steps_for_handler(node, handler, driver).is_none()
-    };
-    let mut names: BTreeSet<String> =
-        written.iter().filter(is_fixable).map(|h| h.name.clone()).collect();
+    let fixable = manual_steps::differing(node, driver)
+        .filter(|handler| manual_steps::for_handler(node, handler, driver).is_none());
+    let mut names: BTreeSet<String> = fixable.map(|handler| handler.name.clone()).collect();
     let next = set_handlers(node, root, &names, driver)?;
     if next.configured().and_then(|setup| setup.kubelet).is_none_or(|next| next.driver != driver) {
         return Err(CannotFix(format!(
             "the files would start the kubelet with another driver than {driver}"
         )));
     }
-    let summary = format!("give {} the {driver} driver", Vec::from_iter(names.clone()).join(", "));
+    let summary = match names.is_empty() {
+        true => "load the corrected handlers".to_owned(),
+        false => format!("give {} the {driver} driver", Vec::from_iter(names.clone()).join(", ")),
+    };
 
     // An earlier run may have corrected the file already, so that only the restart is left to do.
-    let is_idle = |handler: &&Handler| !node.may_run_pods(Some(&handler.name));
-    let stale = running
-        .handlers
-        .all
-        .iter()
-        .filter(|h| h.disagrees_with(driver) && node.as_written(h).is_none());
-    let summary = if names.is_empty() { "load the corrected handlers".to_owned() } else { summary };
-    names.extend(stale.filter(is_idle).map(|handler| handler.name.clone()));
+    for loaded in running.handlers.all.iter().filter(|handler| handler.disagrees_with(driver)) {
+        if node.as_written(loaded).is_none() && !node.may_run_pods(Some(&loaded.name)) {
+            names.insert(loaded.name.clone());
+        }
+    }
     let is_read_per_pod = |name: &String| {
         running.handlers.get(name).is_some_and(|handler| handler.options_file.is_some())
     };
@@ -59,11 +55,11 @@ pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
 /// Sets containerd and the kubelet to the driver that suits the init system.
 pub fn match_init_system(node: &Node, root: &mut Root) -> Planned {
     let driver = Driver::from_systemd_cgroup(node.init.is_systemd());
-    let Some(settings) = node.settings().filter(|_| manual_steps_for_node(node, driver).is_none())
+    let Some(settings) = node.settings().filter(|_| manual_steps::for_node(node, driver).is_none())
     else {
         return Ok(None);
     };
-    let differing = written_handlers(node)?.iter().filter(|handler| handler.disagrees_with(driver));
+    let differing = manual_steps::differing(node, driver);
     let names: BTreeSet<String> = differing.map(|handler| handler.name.clone()).collect();
     if let (None, Some(path)) = (&settings.driver, &settings.main_file) {
         let text = root.read_text(path)?.unwrap_or_default();
@@ -79,10 +75,6 @@ pub fn match_init_system(node: &Node, root: &mut Root) -> Planned {
     Ok(Some(FixPlan { summary, follow_up: FollowUp::restart_both(&next), covers: Covers::All }))
 }
 
-fn written_handlers(node: &Node) -> Result<&[Handler], CannotFix> {
-    Ok(&node.containerd.config.as_ref().map_err(Clone::clone)?.handlers.all)
-}
-
 /// Edits each file once, then reads all of them back to confirm that only these drivers changed.
 fn set_handlers(
     node: &Node,
@@ -90,7 +82,7 @@ fn set_handlers(
     names: &BTreeSet<String>,
     driver: Driver,
 ) -> Result<Node, CannotFix> {
-    let config = node.containerd.config.as_ref().map_err(Clone::clone)?;
+    let config = node.containerd.require_config()?;
     let mut by_file: BTreeMap<PathBuf, Vec<&Handler>> = BTreeMap::new();
     for handler in names.iter().filter_map(|name| config.handlers.get(name)) {
         by_file.entry(place_of(node, handler).path).or_default().push(handler);
@@ -107,7 +99,7 @@ fn set_handlers(
     let mut wanted = config.handlers.all.clone();
     wanted.iter_mut().filter(|each| names.contains(&each.name)).for_each(|h| h.driver = driver);
     let next = node.reread(root);
-    let found = written_handlers(&next).unwrap_or_default();
+    let found = next.containerd.written_handlers();
     if !found.iter().map(Handler::behaviour).eq(wanted.iter().map(Handler::behaviour)) {
         return Err(uneditable(by_file.keys()));
     }

@@ -11,11 +11,10 @@ pub mod steps;
 
 use cgward_policy::finding::{Finding, Status};
 use clap::builder::PossibleValuesParser;
-use serde::Serialize;
 
 use crate::doctor::CHECKS;
 use crate::drift;
-use crate::edit::{Change, Diff, Journal, Purpose};
+use crate::edit::{Change, Diffs, Journal, Purpose};
 use crate::exit::Exit;
 use crate::options::{Global, Target};
 use crate::report::Report;
@@ -60,12 +59,6 @@ impl Args {
     }
 }
 
-#[derive(Serialize)]
-struct Extra {
-    dry_run: bool,
-    changes: Vec<Diff>,
-}
-
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     let (mut findings, changes) = match args.container {
         Some(_) => Default::default(),
@@ -74,11 +67,8 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     if args.checks.is_empty() && !args.undo && args.target.sysroot.is_none() {
         findings.extend(mend_containers(&args, global).await?);
     }
-    let extra =
-        Extra { dry_run: !args.writes(), changes: changes.iter().map(Change::diff).collect() };
-    Report::new(findings, extra).print(global.output, |report| {
-        let diffs = report.extra.changes.iter().filter(|_| !args.is_listing());
-        let diffs: String = diffs.map(|change| format!("{}\n", change.diff)).collect();
+    Report::new(findings, Diffs::new(&changes, !args.writes())).print(global.output, |report| {
+        let diffs = if args.is_listing() { String::new() } else { report.extra.text() };
         let last_word = match report.findings.is_empty() {
             true if args.undo => "Nothing to undo.\n",
             true => "Nothing to fix.\n",

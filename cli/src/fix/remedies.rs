@@ -1,7 +1,6 @@
 //! The checks that `fix` has a remedy for.
 
-use cgward_node::Node;
-use cgward_node::root::Root;
+use cgward_node::{Node, Root};
 
 use super::plan::{FollowUp, Planned};
 use super::{controllers, driver, shutdown};

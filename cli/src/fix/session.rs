@@ -1,8 +1,7 @@
 //! One run of `fix`. Each plan is made for the node as the plans before it left it.
 
 use anyhow::{Result, bail};
-use cgward_node::Node;
-use cgward_node::root::Root;
+use cgward_node::{Node, Root};
 use cgward_policy::finding::{Finding, Status};
 
 use super::plan::FollowUp;

@@ -32,11 +32,8 @@ pub(super) async fn take(step: Step) -> Result<String> {
                 if loaded == expected {
                     return Ok(seen);
                 }
-                ensure!(
-                    Instant::now() < give_up,
-                    "{seen} after a reload, not {}",
-                    format_duration(expected)
-                );
+                let expected = format_duration(expected);
+                ensure!(Instant::now() < give_up, "{seen} after a reload, not {expected}");
                 sleep(RELOAD_POLL).await;
             }
         }

@@ -1,8 +1,7 @@
 //! Keeps the undo journal from growing when `install` is run again and again.
 
 use anyhow::Result;
-use cgward_node::Node;
-use cgward_node::root::{Entry, Root};
+use cgward_node::{Entry, Node, Root};
 
 use super::removal;
 use crate::edit::{Change, Journal, Purpose, Record};

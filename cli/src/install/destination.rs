@@ -4,11 +4,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cgward_node::Node;
 use cgward_node::containerd::{CRI_PLUGINS, Config, default_handler_keys, handler_keys};
 use cgward_node::layout::ConfigSource;
-use cgward_node::root::Root;
-use cgward_node::version::Version;
+use cgward_node::{Node, Root, Version};
 
 use super::handler::DEFAULT_NAME;
 use super::outcome::refusal;

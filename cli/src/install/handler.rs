@@ -47,10 +47,8 @@ pub fn ensure_can_add(node: &Node, config: &Config, name: &str) -> Result<()> {
     }
     // A containerd newer than the assumed one does read those handlers, and ours could then
     // displace them.
-    if let Some(ineffective) =
-        config.ineffective.first().filter(|_| node.containerd.is_version_assumed)
-    {
-        let place = ineffective.origin.as_ref().map(ToString::to_string).unwrap_or_default();
+    if let Some(other) = config.ineffective.first().filter(|_| node.containerd.is_version_assumed) {
+        let place = other.origin.as_ref().map(ToString::to_string).unwrap_or_default();
         let message = format!("whether containerd reads {place} depends on its version");
         return Err(refusal(message, "give --containerd-version"));
     }

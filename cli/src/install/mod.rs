@@ -13,9 +13,8 @@ pub mod uninstall;
 mod users;
 mod validate;
 
-use anyhow::Result;
-use cgward_node::Node;
-use cgward_node::root::Root;
+use anyhow::{Context, Result, bail};
+use cgward_node::{Node, Root};
 use cgward_policy::config::Mode;
 use cgward_policy::finding::Status;
 
@@ -51,8 +50,8 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
     let service = ContainerdService::of(&node, &root, global);
     let is_pending = is_pending(args, &node, &root, journal.records());
     let is_stale = root.is_live() && (is_pending || is_stale(args, &node, &plan));
-    let must_restart =
-        args.restart && is_stale && plan.destination.file_format != FileFormat::NodeConfig;
+    let waits_for_boot = plan.destination.file_format == FileFormat::NodeConfig;
+    let must_restart = args.restart && is_stale && !waits_for_boot;
     if root.is_live() {
         shim.ensure_runs().await?;
         validate::with_containerd(&plan.next, &plan.preview, Some(&args.handler)).await?;
@@ -60,7 +59,6 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
     if must_restart {
         service.check(&plan.next).await?;
     }
-    let changes = net_changes(&root, &plan)?;
     if args.writes() {
         for step in &plan.steps {
             compact::before_adding(&step.purpose, &node, &root, &mut journal)?;
@@ -82,7 +80,7 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
             return Err(service.recover(&failure).await);
         }
     }
-    outcome.changes = changes;
+    outcome.changes = plan.net_changes.clone();
     describe(args, &plan, &shim, outcome);
 
     let name = &args.handler;
@@ -97,7 +95,7 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
         outcome.say(SERVED, Status::Pass, format!("{how}containerd serves handler {name:?}"));
     } else if must_restart {
         outcome.say(SERVED, Status::Skip, format!("would restart {}", service.unit));
-    } else if plan.destination.file_format == FileFormat::NodeConfig {
+    } else if waits_for_boot {
         let (message, remedy) = ("nodeadm reads the new file only at boot", "reboot the node");
         if args.restart {
             return Err(refusal(message, remedy));
@@ -131,19 +129,14 @@ fn is_stale(args: &Args, node: &Node, plan: &InstallPlan) -> bool {
 }
 
 async fn confirm(args: &Args, service: &ContainerdService, plan: &InstallPlan) -> Result<()> {
-    let setup = plan.next.configured();
-    let setup = setup.ok_or_else(|| anyhow::anyhow!("the new files cannot be read"))?;
+    let setup = plan.next.configured().context("the new files cannot be read")?;
     let api =
         service.restart(|served| restart::agree(served, setup.handlers, &args.handler)).await?;
-    match api
-        .reported_driver
-        .zip(setup.reported_driver)
-        .filter(|(reported_driver, expected)| reported_driver != expected)
-    {
-        Some((reported_driver, _)) => {
-            anyhow::bail!("containerd now tells the kubelet to use {reported_driver}")
+    match api.reported_driver.zip(setup.reported_driver) {
+        Some((now, wanted)) if now != wanted => {
+            bail!("containerd now tells the kubelet to use {now}")
         }
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
@@ -155,15 +148,6 @@ fn roll_back(root: &Root, journal: &mut Journal, kept: usize) -> Result<()> {
         journal.undo(&record, &Change::between(root, &staged)?)?;
     }
     Ok(())
-}
-
-/// One change for each file, however many steps touch it.
-fn net_changes(root: &Root, plan: &InstallPlan) -> Result<Vec<Change>> {
-    let mut staged = root.clone();
-    for change in plan.steps.iter().flat_map(|step| &step.changes) {
-        staged.stage(&change.path, change.after.clone())?;
-    }
-    Change::between(root, &staged)
 }
 
 fn describe(args: &Args, plan: &InstallPlan, shim: &Shim, outcome: &mut Outcome) {

@@ -1,11 +1,11 @@
 //! The report of one run of `install` or `uninstall`.
 
-use cgward_node::source::FileProblem;
+use cgward_node::FileProblem;
 use cgward_policy::finding::{Finding, Status};
 use serde::Serialize;
 
 use crate::doctor::findings::of_problem;
-use crate::edit::{Change, Diff, EditedSince};
+use crate::edit::{Change, Diffs, EditedSince};
 use crate::exit::Exit;
 use crate::report::{Format, Report};
 
@@ -36,8 +36,8 @@ pub struct Outcome {
 
 #[derive(Serialize)]
 struct Extra {
-    dry_run: bool,
-    changes: Vec<Diff>,
+    #[serde(flatten)]
+    diffs: Diffs,
     #[serde(skip_serializing_if = "Option::is_none")]
     toml: Option<String>,
 }
@@ -78,11 +78,9 @@ impl Outcome {
                 return Err(error);
             });
         }
-        let shown = self.changes.iter().map(Change::diff);
-        let extra = Extra { dry_run, changes: shown.collect(), toml: self.toml };
+        let extra = Extra { diffs: Diffs::new(&self.changes, dry_run), toml: self.toml };
         Report::new(self.findings, extra).print(format, |report| {
-            let diffs = report.extra.changes.iter().map(|change| format!("{}\n", change.diff));
-            let said = || diffs.collect::<String>() + &report.findings_text();
+            let said = || report.extra.diffs.text() + &report.findings_text();
             report.extra.toml.clone().unwrap_or_else(said)
         })
     }

@@ -5,10 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cgward_host::config::CONFIG_PATH;
-use cgward_node::Node;
 use cgward_node::containerd::{Config, Handler, Handlers, handler_keys};
-use cgward_node::root::Root;
-use cgward_node::version::Version;
+use cgward_node::{Node, Root, Version};
 use cgward_policy::config::Mode;
 
 use super::args::Args;
@@ -26,9 +24,11 @@ pub struct InstallStep {
 
 pub struct InstallPlan {
     pub steps: Vec<InstallStep>,
-    /// The files as they will be once the distribution has regenerated its own. `next` is that
-    /// node.
+    /// One change for each file, however many steps touch it.
+    pub net_changes: Vec<Change>,
+    /// The files as they will be once the distribution has regenerated its own.
     pub preview: Root,
+    /// The node that has those files.
     pub next: Node,
     pub destination: Destination,
     pub toml: String,
@@ -46,6 +46,7 @@ struct Planner<'a> {
     config: &'a Config,
     /// The handler that must be the default afterwards.
     default: &'a str,
+    source: Option<&'a Handler>,
 }
 
 pub fn plan(
@@ -57,7 +58,7 @@ pub fn plan(
 ) -> Result<InstallPlan> {
     let name = args.handler.as_str();
     let mut without = root.clone();
-    removal::stage_removal(node, &mut without, records, &[name])?;
+    removal::remove(node, &mut without, records, &[name])?;
     let own = node.reread(&without).containerd.config.ok().and_then(|config| {
         let origin = config.handlers.get(name)?.origin.clone();
         origin.filter(|origin| !is_generated(node, root, &origin.path))
@@ -68,57 +69,49 @@ pub fn plan(
         remove_from_generated(node, &mut without, name)?;
     }
     let base = node.reread(&without);
-    let config = base.containerd.config.as_ref().map_err(Clone::clone)?;
+    let config = base.containerd.require_config()?;
     handler::ensure_can_add(&base, config, name)?;
     let is_default = args.set_as_default || was_made_default;
     let default = if is_default { name } else { &config.handlers.default };
-    let planner = Planner { args, node, root, records, base: &base, config, default };
+    let named = args.from_handler.as_deref();
+    let source = own.is_none().then(|| handler::source(&config.handlers, named)).transpose()?;
+    let planner = Planner { args, node, root, records, base: &base, config, default, source };
 
-    let source =
-        own.is_none().then(|| handler::source(&config.handlers, args.from_handler.as_deref()));
-    let source = source.transpose()?;
-    let new_handlers: Vec<Option<NewHandler>> = source.map_or(vec![None], |source| {
-        let new_handler = |driver| Some(NewHandler::new(node, name, source, shim, driver));
-        handler::drivers(&base, source).map(new_handler).into()
+    let variants: Vec<Option<NewHandler>> = source.map_or(vec![None], |source| {
+        let ours = |driver| Some(NewHandler::new(node, name, source, shim, driver));
+        handler::drivers(&base, source).map(ours).into()
     });
     let destinations = destination::candidates(&base, &without, config, name)?;
     for destination in &destinations {
         for plugin in destination::plugins(config) {
-            for new_handler in &new_handlers {
-                if let Some(plan) = planner.attempt(destination, plugin, new_handler.as_ref())? {
-                    return Ok(InstallPlan {
-                        source: source.map(|source| source.name.clone()),
-                        ..plan
-                    });
+            for ours in &variants {
+                if let Some(plan) = planner.attempt(destination, plugin, ours.as_ref())? {
+                    return Ok(plan);
                 }
             }
         }
     }
     let mut tried: Vec<_> =
-        destinations.iter().map(|destination| destination.path.display().to_string()).collect();
+        destinations.iter().map(|each| each.path.display().to_string()).collect();
     tried.dedup();
-    let (wish, remedy) = match args.set_as_default {
-        true => {
-            (" as the default", "leave out --set-as-default, and set default_runtime_name by hand")
-        }
-        false => ("", "run `cgward doctor`, or add the handler by hand"),
+    let (wish, remedy) = if args.set_as_default {
+        (" as the default", "leave out --set-as-default, and set default_runtime_name by hand")
+    } else {
+        ("", "run `cgward doctor`, or add the handler by hand")
     };
-    let tried = tried.join(" or ");
+    let kept = "keeps every other handler and the kubelet's driver as they are";
     Err(refusal(
-        format!(
-            "no edit of {tried} adds {name:?}{wish} and keeps every other handler and the kubelet's driver as they are"
-        ),
+        format!("no edit of {} adds {name:?}{wish} and {kept}", tried.join(" or ")),
         remedy,
     ))
 }
 
 /// Stages the generated files as they were before an earlier run's handler reached them.
 fn remove_from_generated(node: &Node, root: &mut Root, name: &str) -> Result<()> {
-    let Ok(config) = &node.containerd.config else { return Ok(()) };
-    if !config.handlers.get(name).is_some_and(Handler::is_ours) {
+    if !node.containerd.written_handlers().iter().any(|each| each.name == name && each.is_ours()) {
         return Ok(());
     }
-    for path in &config.files {
+    for path in node.containerd.files() {
         if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, root, path)) {
             let without = removal::without_handler(&text, name);
             let without = without.and_then(|text| removal::without_default(&text, name));
@@ -133,10 +126,10 @@ impl Planner<'_> {
         &self,
         destination: &Destination,
         plugin: &str,
-        new_handler: Option<&NewHandler>,
+        ours: Option<&NewHandler>,
     ) -> Result<Option<InstallPlan>> {
         let name = self.args.handler.as_str();
-        let tables = new_handler.map(|new_handler| new_handler.text(plugin));
+        let tables = ours.map(|ours| ours.text(plugin));
         let addition = Addition { plugin, name, tables, as_default: self.args.set_as_default };
         let mut steps = Vec::new();
         let mut done = self.root.clone();
@@ -150,25 +143,23 @@ impl Planner<'_> {
         let mut staged = self.root.clone();
         self.stage_mode(&mut staged)?;
         step(Purpose::AuditMode(name.to_owned()), &staged)?;
-        if let Some((path, options)) =
-            new_handler.and_then(|new_handler| new_handler.options_file.as_ref())
-        {
+        if let Some((path, options)) = ours.and_then(|ours| ours.options_file.as_ref()) {
             staged.stage_text(path, options.as_str())?;
             step(Purpose::ShimFiles, &staged)?;
         }
-        if new_handler.is_some() {
+        if ours.is_some() {
             self.stage_prerequisites(&mut staged, destination, plugin)?;
             step(Purpose::Prerequisite, &staged)?;
         }
-        removal::stage_removal(self.node, &mut staged, self.records, &[name])?;
-        if new_handler.is_some() || addition.as_default {
+        removal::remove(self.node, &mut staged, self.records, &[name])?;
+        if ours.is_some() || addition.as_default {
             let text = staged.read_text(&destination.path)?.unwrap_or_default();
             let Some(text) = destination.with(&text, &addition) else { return Ok(None) };
             staged.stage_text(&destination.path, text)?;
         }
         step(Purpose::Handler(name.to_owned()), &staged)?;
 
-        if let Some(rendered) = destination.rendered.as_ref().filter(|_| new_handler.is_some()) {
+        if let Some(rendered) = destination.rendered.as_ref().filter(|_| ours.is_some()) {
             remove_from_generated(self.node, &mut staged, name)?;
             let text = staged.read_text(rendered)?.unwrap_or_default();
             let Some(text) = destination.predict_rendered(&text, &addition) else {
@@ -177,23 +168,22 @@ impl Planner<'_> {
             staged.stage_text(rendered, text)?;
         }
         let next = self.node.reread(&staged);
-        if !next
-            .containerd
-            .config
-            .as_ref()
-            .is_ok_and(|next| self.accepts(&next.handlers, new_handler))
-        {
+        if !self.accepts(&next, ours) {
             return Ok(None);
         }
         steps.retain(|step| !step.changes.is_empty());
-        let toml = addition.merged_into("").unwrap_or_default();
+        let mut written = self.root.clone();
+        for change in steps.iter().flat_map(|step| &step.changes) {
+            written.stage(&change.path, change.after.clone())?;
+        }
         Ok(Some(InstallPlan {
             steps,
+            net_changes: Change::between(self.root, &written)?,
             preview: staged,
             next,
             destination: destination.clone(),
-            toml,
-            source: None,
+            toml: addition.merged_into("").unwrap_or_default(),
+            source: self.source.map(|source| source.name.clone()),
         }))
     }
 
@@ -237,16 +227,16 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn accepts(&self, next: &Handlers, new_handler: Option<&NewHandler>) -> bool {
+    /// Whether `next` has our handler and the right default, and is otherwise unchanged.
+    fn accepts(&self, next: &Node, ours: Option<&NewHandler>) -> bool {
+        let Ok(Config { handlers: after, .. }) = &next.containerd.config else { return false };
         let (name, before) = (self.args.handler.as_str(), &self.config.handlers);
         let containerd = &self.base.containerd;
         let may_report = containerd.reports_a_driver() || containerd.is_version_assumed;
-        next.get(name)
-            .is_some_and(|ours| new_handler.is_none_or(|new_handler| new_handler.matches(ours)))
-            && next.default == self.default
-            && others(next, &[name]) == others(before, &[name])
-            && (!may_report
-                || self.base.driver_reported_for(next) == self.base.driver_reported_for(before))
+        after.get(name).is_some_and(|found| ours.is_none_or(|ours| ours.matches(found)))
+            && after.default == self.default
+            && others(after, &[name]) == others(before, &[name])
+            && (!may_report || next.driver_reported_for(after) == next.driver_reported_for(before))
     }
 }
 

@@ -26,7 +26,7 @@ fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
 
 /// The handlers that the journal or a file's comments say we added.
 pub fn installed(node: &Node, root: &Root, records: &[Record]) -> BTreeSet<String> {
-    let files = node.containerd.config.iter().flat_map(|config| config.files.iter().cloned());
+    let files = node.containerd.files().iter().cloned();
     let paths = sources(node, root, super::handler::DEFAULT_NAME).into_iter().chain(files);
     let texts: Vec<String> = paths.filter_map(|path| root.read_lossy(path).ok()?).collect();
     let marked = texts.iter().flat_map(|text| marked_in(text));
@@ -34,12 +34,7 @@ pub fn installed(node: &Node, root: &Root, records: &[Record]) -> BTreeSet<Strin
 }
 
 /// Stages the files without these handlers.
-pub fn stage_removal(
-    node: &Node,
-    root: &mut Root,
-    records: &[Record],
-    names: &[&str],
-) -> Result<()> {
+pub fn remove(node: &Node, root: &mut Root, records: &[Record], names: &[&str]) -> Result<()> {
     let is_wanted = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
     records.iter().rev().filter(is_wanted).try_for_each(|record| record.stage_undo(root))?;
     // The journal knows nothing of a file that was copied here, or into a snap's next revision.
@@ -47,14 +42,14 @@ pub fn stage_removal(
         for path in sources(node, root, name) {
             let text = root.read_lossy(&path)?.unwrap_or_default();
             if marked_in(&text).any(|marked| marked == *name) {
-                stage_unrecorded_removal(root, &path, name)?;
+                remove_unrecorded(root, &path, name)?;
             }
         }
     }
     Ok(())
 }
 
-fn stage_unrecorded_removal(root: &mut Root, path: &Path, name: &str) -> Result<()> {
+fn remove_unrecorded(root: &mut Root, path: &Path, name: &str) -> Result<()> {
     let text = root.read_text(path)?.unwrap_or_default();
     let text = without_handler(&text, name).ok_or_else(|| {
         let message = format!("{} holds handler {name:?}, with no record of it", path.display());

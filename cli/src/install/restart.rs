@@ -6,13 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use cgward_host::bus::{Bus, Object};
 use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
-use cgward_node::Node;
 use cgward_node::containerd::Handlers;
 use cgward_node::layout::ConfigSource;
 use cgward_node::live::{Api, ApiError};
-use cgward_node::root::Root;
-use cgward_node::socket;
-use cgward_node::version::Version;
+use cgward_node::{Node, Root, Version, socket};
 use tokio::time::{Instant, sleep};
 
 use super::destination::is_generated;

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
-use cgward_node::Node;
 use cgward_node::containerd::OUR_SHIM;
 use cgward_node::root::{Root, file_name};
-use cgward_node::version::Version;
+use cgward_node::{Node, Version};
 
 use super::handler::honours_runtime_path;
 use super::outcome::refusal;

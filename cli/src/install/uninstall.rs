@@ -1,9 +1,8 @@
 //! `cgward uninstall`: removes what `install` added, and keeps what others have written since.
 
 use anyhow::Result;
-use cgward_node::Node;
 use cgward_node::containerd::Handlers;
-use cgward_node::root::Root;
+use cgward_node::{Node, Root};
 use cgward_policy::finding::Status;
 
 use super::destination::{EKS_DIRECTORY, is_generated};
@@ -96,10 +95,8 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
             match service.restart(is_gone).await {
                 Ok(api) => served = Some(api.handlers),
                 Err(failure) => {
-                    write_all(
-                        &root,
-                        &changes.iter().rev().map(Change::reversed).collect::<Vec<_>>(),
-                    )?;
+                    let back: Vec<_> = changes.iter().rev().map(Change::reversed).collect();
+                    write_all(&root, &back)?;
                     return Err(service.recover(&failure).await);
                 }
             }
@@ -154,7 +151,7 @@ fn plan<'a>(
     is_last: bool,
 ) -> Result<(Root, Vec<&'a Record>)> {
     let mut staged = root.clone();
-    removal::stage_removal(node, &mut staged, records, names)?;
+    removal::remove(node, &mut staged, records, names)?;
     removal::restore_default(node, &mut staged, records, names)?;
     let is_named = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
     let mut undone: Vec<&Record> = records.iter().rev().filter(is_named).collect();
@@ -174,7 +171,7 @@ fn plan<'a>(
 
     let next = node.reread(&staged);
     if before.is_some() && remaining(&next) != before {
-        next.containerd.config.as_ref().map_err(Clone::clone)?;
+        next.containerd.require_config()?;
         let message = format!("removing {} would change another handler", names.join(", "));
         return Err(refusal(message, "remove it by hand, then run this again"));
     }

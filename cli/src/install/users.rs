@@ -32,7 +32,7 @@ pub fn of_shim(node: &Node, root: &Root, served: Option<&Handlers>) -> Vec<Findi
         }
     }
 
-    let written = node.containerd.config.iter().flat_map(|config| &config.handlers.all);
+    let written = node.containerd.written_handlers().iter();
     let is_source = |h: &&Handler| h.origin.iter().any(|o| !is_generated(node, root, &o.path));
     let written: Vec<&Handler> = written.filter(|h| h.is_ours()).filter(is_source).collect();
     for handler in &written {

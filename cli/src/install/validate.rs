@@ -1,15 +1,14 @@
 //! Has containerd itself read the staged files, before any of them is written.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgward_node::Node;
 use cgward_node::containerd::{CRI_PLUGINS, handler_keys};
-use cgward_node::process::Process;
-use cgward_node::root::Root;
+use cgward_node::{Node, Process, Root};
 
 use super::outcome::refusal;
 use crate::edit::toml;
@@ -19,7 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// Fails unless containerd loads the files of `next`, and finds in them the handler named.
 pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) -> Result<()> {
     let containerd = &next.containerd;
-    let config = containerd.config.as_ref().map_err(Clone::clone)?;
+    let config = containerd.require_config()?;
     // A restart runs the program that is on disk, which may be newer than the running one.
     let started_as = containerd.launch.arguments.first().map_or("containerd", String::as_str);
     let program = containerd.locate(&Root::live(), Path::new(started_as));
@@ -32,7 +31,9 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
     }
 
     // The copies import one another in the order in which containerd reads the originals.
-    let directory = tempfile::Builder::new().prefix("cgward-").tempdir();
+    // Their directory is private, because the files may hold a registry's credentials.
+    let private = Permissions::from_mode(0o700);
+    let directory = tempfile::Builder::new().prefix("cgward-").permissions(private).tempdir();
     let directory = directory.context("cannot make a temporary directory")?;
     let copy = |index: usize| directory.path().join(format!("{index}.toml"));
     for (index, path) in config.files.iter().enumerate() {
@@ -42,7 +43,7 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
             let imports = serde_json::to_string(&others.collect::<Vec<_>>())?;
             text = toml::set(&text, &["imports"], &imports).context("cannot copy the imports")?;
         }
-        write_private(&copy(index), &text).context("cannot write a temporary file")?;
+        fs::write(copy(index), text).context("cannot write a temporary file")?;
     }
     let mut command = tokio::process::Command::new(&program);
     command.arg0("containerd").arg("--config").arg(copy(0)).args(["config", "dump"]);
@@ -60,11 +61,9 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
         }
         // containerd may give a line without its file.
         let files: Vec<_> = config.files.iter().map(|path| path.to_string_lossy()).collect();
-        let files = files.join(", ");
-        return Err(refusal(
-            format!("containerd rejects the configuration in {files}: {said}"),
-            remedy,
-        ));
+        let message =
+            format!("containerd rejects the configuration in {}: {said}", files.join(", "));
+        return Err(refusal(message, remedy));
     }
     let Some(handler) = handler.and_then(|name| config.handlers.get(name)) else { return Ok(()) };
     let dump = toml::meaning(&String::from_utf8_lossy(&output.stdout)).unwrap_or_default();
@@ -77,12 +76,4 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
     tables.any(agrees).then_some(()).ok_or_else(|| {
         refusal(format!("containerd would not load handler {:?}", handler.name), remedy)
     })
-}
-
-/// Only the owner may read the copy, because the files may hold a registry's credentials.
-fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
-    use std::io::Write;
-    use std::os::unix::fs::OpenOptionsExt;
-    let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    file.write_all(text.as_bytes())
 }

@@ -76,6 +76,21 @@ impl Containerd {
         Self { launch, version, is_version_assumed, config_path, config, unimported }
     }
 
+    /// The configuration, for a caller that cannot go on without it.
+    pub fn require_config(&self) -> Result<&Config, FileProblem> {
+        self.config.as_ref().map_err(Clone::clone)
+    }
+
+    /// The handlers that its files define. Empty if the files cannot be read.
+    pub fn written_handlers(&self) -> &[Handler] {
+        self.config.as_ref().map_or(&[], |config| &config.handlers.all)
+    }
+
+    /// The files that it reads. Empty if they cannot be read.
+    pub fn files(&self) -> &[PathBuf] {
+        self.config.as_ref().map_or(&[], |config| &config.files)
+    }
+
     pub fn socket(&self, layout: &Layout) -> PathBuf {
         let configured = || self.config.as_ref().ok()?.address.clone();
         self.launch.path(&["address", "a"]).or_else(configured).unwrap_or(layout.socket.into())

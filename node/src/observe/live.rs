@@ -78,7 +78,7 @@ fn text(error: impl ToString) -> String {
 async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
     let mut versions = BTreeMap::new();
     // Whoever serves the socket can name any program, so a path counts only if the files name it.
-    let written = node.containerd.config.iter().flat_map(|config| &config.handlers.all);
+    let written = node.containerd.written_handlers().iter();
     for runtime in written.filter_map(Handler::runtime).chain([Path::new("runc")]) {
         if file_name(runtime) == "runc"
             && !versions.contains_key(runtime)
@@ -113,8 +113,7 @@ fn edited(node: &Node, root: &Root) -> Vec<EditedFile> {
             .collect()
     };
     let containerd = &node.containerd;
-    let configs = containerd.config.as_ref().map_or(&[][..], |config| &config.files);
-    let mut edited = of("containerd", &containerd.launch, configs);
+    let mut edited = of("containerd", &containerd.launch, containerd.files());
     if let (Some(kubelet), Some(settings)) = (&node.kubelet, node.settings()) {
         edited.extend(of("the kubelet", &kubelet.launch, &settings.files));
     }
