@@ -84,7 +84,12 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> Exit {
             return if error.use_stderr() { Exit::Misuse } else { Exit::Healthy };
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // A repair defers signals on this thread, which works only if no other thread takes them.
+    let block_signals = || _ = nix::sys::signal::SigSet::all().thread_block();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .on_thread_start(block_signals)
+        .enable_all()
+        .build();
     let outcome = runtime
         .map_err(anyhow::Error::from)
         .and_then(|runtime| runtime.block_on(dispatch(command, &global)));

@@ -5,6 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cgward_guard::container::{ObservedContainer, RunningContainer};
+use cgward_guard::observe::Observer;
+use cgward_host::{Host, LiveHost};
 use cgward_policy::finding::Subject;
 use cgward_policy::spec::Spec;
 use cgward_policy::verdict::quoted;
@@ -72,16 +75,45 @@ impl Running {
         Ok(Self { containerd, handlers: handlers(channel).await, tasks })
     }
 
-    /// What was asked last. The bundle's copy goes stale with the first resize.
+    /// containerd's copy, which follows CRI's resizes. The bundle's copy goes stale with the first resize.
     pub async fn spec(&self, task: &Task) -> Result<Spec> {
+        Ok(self.describe(task).await?.spec)
+    }
+
+    /// Asks containerd about the container anew, and looks at its cgroup. `None` if it has ended.
+    pub async fn observe(
+        &self,
+        observer: &Observer<'_>,
+        task: &Task,
+    ) -> (Subject, Result<Option<ObservedContainer>>) {
+        match self.describe(task).await {
+            Ok(container) => {
+                let observed = observer.container(&container).await;
+                (container.spec.subject, observed.map_err(Into::into))
+            }
+            Err(error) => {
+                let subject = Spec::default().subject_in(&task.namespace, &task.id);
+                (subject, if LiveHost::TOOL.has_exited(task.pid) { Ok(None) } else { Err(error) })
+            }
+        }
+    }
+
+    async fn describe(&self, task: &Task) -> Result<RunningContainer> {
         let container = self.containerd.container(&task.namespace, &task.id).await?;
         let mut spec = Spec::parse(&container.spec.value).context("cannot read its spec")?;
         let handler =
             self.handlers.get(&(spec.subject.namespace.clone(), spec.subject.pod.clone())).cloned();
-        let handler =
-            handler.or_else(|| container.runtime.into_option().map(|runtime| runtime.name));
+        let runtime = container.runtime.into_option().map(|runtime| runtime.name);
+        let handler = handler.or_else(|| runtime.clone());
         spec.subject = Subject { handler, ..spec.subject_in(&task.namespace, &task.id) };
-        Ok(spec)
+        Ok(RunningContainer {
+            namespace: task.namespace.clone(),
+            id: task.id.clone(),
+            pid: task.pid,
+            runtime: runtime.unwrap_or_default(),
+            bundle: task.bundle(),
+            spec,
+        })
     }
 }
 

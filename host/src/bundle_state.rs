@@ -8,7 +8,8 @@ use cgward_policy::Driver;
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{Persistence, read_limited, write_atomic};
+use crate::Host;
+use crate::files::Files;
 
 const FILE: &str = "cgward.json";
 const FORMAT_VERSION: u32 = 1;
@@ -33,15 +34,15 @@ struct Versioned<T> {
 }
 
 impl BundleState {
-    pub fn save(&self, bundle: &Path) -> io::Result<()> {
+    pub fn save(&self, host: &dyn Host, bundle: &Path) -> io::Result<()> {
         let bytes = serde_json::to_vec(&Versioned { version: FORMAT_VERSION, state: self })?;
-        write_atomic(&bundle.join(FILE), &bytes, 0o600, Persistence::Volatile)
+        host.replace_file(&bundle.join(FILE), &bytes)
     }
 
     /// `None` for a bundle of another shim.
-    pub fn load(bundle: &Path) -> io::Result<Option<Self>> {
+    pub fn load(files: &dyn Files, bundle: &Path) -> io::Result<Option<Self>> {
         let path = bundle.join(FILE);
-        let bytes = match read_limited(&path, MAX_SPEC_BYTES) {
+        let bytes = match files.read(&path, MAX_SPEC_BYTES) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read?,
         };
@@ -61,18 +62,28 @@ impl BundleState {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::LiveHost;
 
     const VERSION_1: &str = r#"{"version":1,"state":{"driver":"systemd","handler_driver":"cgroupfs","spec":{"cgroups_path":"a.slice:p:n","resources":{"cpu":{"period":5000,"quota":500}},"annotated_properties":[],"subject":{"pod":"web"}},"cgroup_files":{"cpu.max":"1000 10000"},"written_back":["memory.oom.group"]}}"#;
 
     #[test]
     fn version_1_opens_whole_and_a_later_one_is_named() {
         let bundle = tempfile::tempdir().unwrap();
-        assert_eq!(BundleState::load(bundle.path()).unwrap(), None);
+        assert_eq!(BundleState::load(&LiveHost::SHIM, bundle.path()).unwrap(), None);
         std::fs::write(bundle.path().join(FILE), VERSION_1).unwrap();
-        BundleState::load(bundle.path()).unwrap().unwrap().save(bundle.path()).unwrap();
+        BundleState::load(&LiveHost::SHIM, bundle.path())
+            .unwrap()
+            .unwrap()
+            .save(&LiveHost::SHIM, bundle.path())
+            .unwrap();
         assert_eq!(std::fs::read_to_string(bundle.path().join(FILE)).unwrap(), VERSION_1);
 
         std::fs::write(bundle.path().join(FILE), r#"{"version":2,"state":[]}"#).unwrap();
-        assert!(BundleState::load(bundle.path()).unwrap_err().to_string().contains("format 2"));
+        assert!(
+            BundleState::load(&LiveHost::SHIM, bundle.path())
+                .unwrap_err()
+                .to_string()
+                .contains("format 2")
+        );
     }
 }

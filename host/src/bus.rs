@@ -1,6 +1,7 @@
 //! A D-Bus connection on which nothing waits forever. Drop it when done: the bus allows root few.
 
 use std::future::Future;
+use std::io;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -20,6 +21,13 @@ pub enum BusError {
     Timeout { what: String, deadline: Duration },
     #[error("{what} failed: {source}")]
     Failed { what: String, source: Box<zbus::Error> },
+}
+
+impl From<BusError> for io::Error {
+    fn from(error: BusError) -> Self {
+        let is_timeout = matches!(error, BusError::Timeout { .. });
+        Self::new(if is_timeout { io::ErrorKind::TimedOut } else { io::ErrorKind::Other }, error)
+    }
 }
 
 /// An interface of an object of a service.

@@ -1,22 +1,27 @@
-//! Observes and applies: cgroup files, `/proc`, and systemd over D-Bus.
+//! The node as a value: cgroup files, `/proc`, unit files, and systemd over D-Bus.
 
 #![deny(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-pub mod ancestry;
 #[allow(unsafe_code)]
 mod bpf;
 pub mod bundle_state;
 pub mod bus;
 pub mod cgroup;
 pub mod config;
-pub mod devices;
+mod devices;
 pub mod files;
-pub mod group;
+mod host;
+mod live;
 pub mod logind;
 pub mod manager;
-pub mod node;
+mod node;
 pub mod record;
 pub mod systemd;
-pub mod unit;
+mod unit;
 pub mod unit_files;
+#[allow(unsafe_code)]
+mod watcher;
+
+pub use host::{Claim, Host, Task, UnitManager, Watcher};
+pub use live::LiveHost;

@@ -10,7 +10,7 @@ use crate::cgroup::Mounts;
 use crate::systemd;
 
 /// Asks systemd for its version only if `with_version`: only its own cgroups depend on that.
-pub async fn observe(with_version: bool) -> io::Result<Node> {
+pub(crate) async fn observe(with_version: bool) -> io::Result<Node> {
     let systemd = match systemd::is_running() {
         false => Systemd::Absent,
         true if with_version => {

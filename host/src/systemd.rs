@@ -11,7 +11,6 @@ use std::sync::Mutex;
 use zbus::zvariant::OwnedValue;
 
 use crate::bus::{Bus, BusError, Object, PROPERTIES};
-use crate::unit_files::TRANSIENT;
 
 pub const MANAGER: Object<'static> = Object {
     service: "org.freedesktop.systemd1",
@@ -59,11 +58,6 @@ fn first_number(text: &str) -> Option<u32> {
         .find(|digits| !digits.is_empty())?
         .parse()
         .ok()
-}
-
-/// Whether systemd still has a scope of this name. It costs no call.
-pub fn has_scope(name: &str) -> bool {
-    Path::new("/").join(TRANSIENT).join(name).exists()
 }
 
 /// Makes systemd forget a unit if it has failed; any other is left as it is.

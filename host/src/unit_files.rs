@@ -14,7 +14,7 @@ use cgward_policy::unit_file::drop_in_directories;
 use crate::files::{Files, LiveFiles};
 
 const MAX_UNIT_FILE_BYTES: usize = 1 << 20;
-pub(crate) const TRANSIENT: &str = "run/systemd/transient";
+pub const TRANSIENT: &str = "run/systemd/transient";
 
 /// The system manager's search path, strongest first. It writes the first three itself.
 const SEARCH_PATH: [&str; 13] = [

@@ -1,7 +1,12 @@
 //! CPU quota and period: the kernel's bounds, and what systemd makes of a pair. Times are µs.
+//!
+//! Every rounding here goes up, so that no container gets less than it asked for. Only an ancestor's
+//! limit on cgroup v1 lowers a share.
 
 use std::cmp::Ordering;
 use std::fmt;
+
+use serde::{Deserialize, Serialize};
 
 use crate::node::Systemd;
 
@@ -20,7 +25,7 @@ const SECOND: u64 = 1_000_000;
 /// One percent of a CPU, per second.
 const PERCENT: u64 = 10_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bandwidth {
     pub quota: u64,
     /// Never zero.
@@ -75,7 +80,17 @@ impl Bandwidth {
         gap <= wide(self.period, other.period) / 100
     }
 
-    /// The legal pair with the same share: exactly where one exists, else to the nearest µs.
+    /// Whether a rounding for systemd's sake can have made this pair of `asked`.
+    pub fn is_rounding_of(self, asked: Self) -> bool {
+        if !self.is_limited() || !asked.is_limited() {
+            return self.is_limited() == asked.is_limited();
+        }
+        let (rate, asked_rate) = (self.over(SECOND).quota, asked.over(SECOND).quota);
+        let is_whole_percent = self.rounded_up(PERCENT) == Some(self);
+        self.is_near(asked) && (is_whole_percent || rate.abs_diff(asked_rate) <= PERCENT / 100)
+    }
+
+    /// The legal pair with the same share: exactly where one exists, else rounded up to a whole µs.
     pub fn legalized(self) -> Option<Self> {
         if self.is_legal() {
             return Some(self);
@@ -96,8 +111,9 @@ impl Bandwidth {
         }
         [MAX_PERIOD, MIN_PERIOD]
             .into_iter()
-            .map(|period| self.over(period))
-            .find(|pair| pair.is_legal())
+            .find(|&period| self.over(period).is_legal())
+            .map(|period| self.at_least_over(period))
+            .filter(|pair| pair.is_legal())
     }
 
     /// The same share over another period, rounded down.
@@ -124,68 +140,72 @@ impl Bandwidth {
         Self { quota: scale(per_second, period, SECOND).max(MIN_QUOTA), period }
     }
 
-    /// The `CPUQuotaPerSecUSec` with which a unit keeps exactly this pair through a reload.
-    pub fn kept_as(self, systemd: Systemd) -> Option<u64> {
+    /// The least `CPUQuotaPerSecUSec` that survives a reload and gives at least this share.
+    pub fn unit_rate(self, systemd: Systemd) -> Option<u64> {
         if !self.is_limited() {
-            return (self == Self::NONE).then_some(UNLIMITED);
+            return Some(UNLIMITED);
         }
-        let least =
-            u64::try_from(wide(self.quota, SECOND).div_ceil(u128::from(self.period))).ok()?;
-        let per_second = least.checked_next_multiple_of(step(systemd))?;
+        let rate = self.rate_rounded_up(step(systemd))?;
         // systemd reads the percentage back into an int of hundredths.
-        let readable = per_second / 100 <= i32::MAX as u64;
-        let period = systemd.at_least(PERIOD_SINCE).then_some(self.period);
-        (readable && Self::of_unit(per_second, period) == self).then_some(per_second)
+        (rate / 100 <= i32::MAX as u64).then_some(rate)
     }
 
-    /// The nearest pair that a unit keeps: this one, else the next above, else the next that
-    /// fits under `ceiling`.
+    /// Whether a unit can keep exactly this pair through a reload.
+    pub fn survives_reload(self, systemd: Systemd) -> bool {
+        let period = systemd.at_least(PERIOD_SINCE).then_some(self.period);
+        self.unit_rate(systemd).is_some_and(|rate| Self::of_unit(rate, period) == self)
+    }
+
+    /// The nearest pair at or above this one that a unit can keep, if that fits under `ceiling`.
     pub fn stable(self, systemd: Systemd, ceiling: Option<Self>) -> Option<Self> {
         if !self.is_limited() {
             return Some(Self::NONE);
         }
         let pair = if systemd.at_least(PERIOD_SINCE) { self } else { self.over_default_period() };
-        let fits = |pair: &Self| {
-            pair.kept_as(systemd).is_some() && !ceiling.is_some_and(|ceiling| pair.exceeds(ceiling))
-        };
-        let below = ceiling.and_then(|ceiling| pair.step_below(ceiling, step(systemd)));
-        [Some(pair), pair.step_above(step(systemd)), below].into_iter().flatten().find(fits)
+        let fits = |pair: &Self| pair.survives_reload(systemd) && !pair.is_above(ceiling);
+        [Some(pair), pair.rounded_up(step(systemd))].into_iter().flatten().find(fits)
+    }
+
+    /// Whether cgroup v1 refuses this pair below an ancestor that has `ceiling`.
+    pub fn is_above(self, ceiling: Option<Self>) -> bool {
+        self.is_limited() && ceiling.is_some_and(|ceiling| self.exceeds(ceiling))
     }
 
     /// This share over 100 ms, the only period that old systemd knows; at least one percent.
     pub fn over_default_period(self) -> Self {
-        let pair = self.over(DEFAULT_PERIOD);
+        let pair = self.at_least_over(DEFAULT_PERIOD);
         Self { quota: pair.quota.max(MIN_QUOTA), ..pair }
     }
 
-    /// The pair to give a runtime so that it can end at this one. Under systemd, runtimes round up
-    /// to a whole percent first, which the kernel refuses above a v1 ceiling; and their own set-up
-    /// runs under the quota, which takes minutes below one percent.
+    /// The pair to give a runtime under the systemd driver, where it rounds up to a whole percent.
+    ///
+    /// If the kernel would refuse that above a v1 ancestor, the runtime gets no quota: the ancestor,
+    /// which is less than a percent away, limits the container until the exact pair is written.
+    /// A share below one percent is raised, since the runtime's own set-up would take minutes.
     pub fn safe_to_round(self, ceiling: Option<Self>) -> Self {
-        let Some(rounded) = self.step_above(PERCENT).filter(|_| self.is_limited()) else {
-            return self;
-        };
-        match ceiling {
-            Some(ceiling) if rounded.exceeds(ceiling) || self.exceeds(ceiling) => {
-                self.step_below(ceiling, PERCENT).unwrap_or(Self::NONE)
-            }
-            _ if self.over(SECOND).quota < PERCENT => rounded,
+        match self.rounded_up(PERCENT).filter(|_| self.is_limited()) {
+            Some(rounded) if rounded.is_above(ceiling) => Self::NONE,
+            Some(rounded) if self.over(SECOND).quota < PERCENT => rounded,
             _ => self,
         }
     }
 
-    fn step_above(self, step: u64) -> Option<Self> {
-        self.at_rate(self.over(SECOND).quota.checked_next_multiple_of(step)?)
+    /// The same share over another period, rounded up.
+    fn at_least_over(self, period: u64) -> Self {
+        let pair = self.over(period);
+        Self { quota: pair.quota + u64::from(self.exceeds(pair)), period }
     }
 
-    fn step_below(self, ceiling: Self, step: u64) -> Option<Self> {
-        self.at_rate(self.over(SECOND).quota.min(ceiling.over(SECOND).quota) / step * step)
+    fn rate_rounded_up(self, step: u64) -> Option<u64> {
+        self.at_least_over(SECOND).quota.checked_next_multiple_of(step)
     }
 
-    /// So many µs per second, over this period or one just long enough for a legal quota.
-    fn at_rate(self, per_second: u64) -> Option<Self> {
-        let period = self.period.max((MIN_QUOTA * SECOND).div_ceil(per_second.max(1)));
-        Some(Self { quota: per_second, period: SECOND }.over(period)).filter(|pair| pair.is_legal())
+    /// The next multiple of `step` µs per second, over this period or one just long enough for a
+    /// legal quota.
+    fn rounded_up(self, step: u64) -> Option<Self> {
+        let rate = self.rate_rounded_up(step)?;
+        let period = self.period.max((MIN_QUOTA * SECOND).div_ceil(rate.max(1)));
+        Some(Self { quota: rate, period: SECOND }.over(period)).filter(|pair| pair.is_legal())
     }
 }
 

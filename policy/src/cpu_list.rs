@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// The kernel's largest `NR_CPUS`.
 const MOST: usize = 8192;
 
 /// Bit `n % 8` of byte `n / 8` stands for number `n`, as in systemd's `AllowedCPUs` property.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuList(Vec<u8>);
 
 impl CpuList {
@@ -25,6 +27,14 @@ impl CpuList {
             }
         }
         Some(Self(mask))
+    }
+
+    /// Whether no kernel would take this text. It takes more than [`Self::parse`] reads: `all`, `N`
+    /// for the last CPU, and strides such as `0-7:1/2`.
+    pub fn is_invalid(text: &str) -> bool {
+        let may_be_extended = text.contains([':', 'N']) || text.to_lowercase().contains("all");
+        let spaced = text.replace(|character: char| character.is_ascii_whitespace(), " ");
+        !may_be_extended && Self::parse(&spaced).is_none()
     }
 
     pub fn from_mask(mut mask: Vec<u8>) -> Self {

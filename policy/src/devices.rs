@@ -2,14 +2,17 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
+use crate::node::Node;
 use crate::unit::Unit;
 
 pub const READ: u8 = 2;
 pub const WRITE: u8 = 4;
 pub const MKNOD: u8 = 1;
 
-/// `None` stands for every number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Access to a device or a range of devices. `None` stands for every number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Grant {
     pub block: bool,
     pub major: Option<u32>,
@@ -67,7 +70,7 @@ impl Grant {
     }
 
     /// As a `DeviceAllow=` entry. There is none for every major, short of allowing all devices.
-    pub fn unit_entry(&self) -> Option<(String, String)> {
+    fn unit_entry(&self) -> Option<(String, String)> {
         let (kind, major) = (if self.block { "block" } else { "char" }, self.major?);
         let device = self.minor.map_or_else(
             || format!("{kind}-{major}"),
@@ -90,6 +93,12 @@ impl fmt::Display for Grant {
             self.letters()
         )
     }
+}
+
+/// The grants as `DeviceAllow=` entries, if a unit can name them all. Before 240, systemd takes a
+/// device's numbers only if a node of that name exists.
+pub fn unit_entries(grants: &[Grant], node: &Node) -> Option<Vec<(String, String)>> {
+    grants.iter().map(|grant| grant.unit_entry().filter(|_| node.systemd.at_least(240))).collect()
 }
 
 pub fn list(grants: &[Grant]) -> String {
@@ -130,8 +139,8 @@ pub fn is_ordinary(usable: &[Grant]) -> bool {
         || Grant::everything().iter().all(|all| all.is_within(usable))
 }
 
-/// Looks up what only the node knows.
-pub trait Names {
+/// Resolves the device paths and driver names in a `DeviceAllow=` list.
+pub trait DeviceNames {
     /// Whether the node at a path is a block device, and its numbers.
     fn node(&self, path: &str) -> Option<(bool, u32, u32)>;
     /// The majors of the drivers in `/proc/devices` whose names match a pattern.
@@ -139,7 +148,7 @@ pub trait Names {
 }
 
 /// What a container may use once systemd has applied the unit's list.
-pub fn allowed_by(unit: &Unit, names: &impl Names) -> Vec<Grant> {
+pub fn allowed_by(unit: &Unit, names: &dyn DeviceNames) -> Vec<Grant> {
     let mut allowed = match unit.device_policy.as_str() {
         "strict" => Vec::new(),
         "" | "auto" if unit.device_allow.is_empty() => return Grant::everything(),
@@ -176,4 +185,13 @@ pub fn allowed_by(unit: &Unit, names: &impl Names) -> Vec<Grant> {
 /// What is usable now and would not be under `allowed`.
 pub fn revoked(usable: &[Grant], allowed: &[Grant]) -> Vec<Grant> {
     usable.iter().filter(|grant| !grant.is_within(allowed)).copied().collect()
+}
+
+/// Those of the revoked devices that the container was given on purpose. Some runc releases allow
+/// every container `/dev/net/tun` without listing it in the unit, which is not worth a finding.
+pub fn extraordinary(usable: &[Grant], revoked: &[Grant]) -> Vec<Grant> {
+    if is_ordinary(usable) {
+        return Vec::new();
+    }
+    revoked.iter().filter(|&&grant| !is_ordinary(&[grant])).copied().collect()
 }

@@ -1,285 +1,286 @@
-//! Holds a running container's files against what was asked and what the next reload will write.
+//! Compares a cgroup's files with what is wanted: now, and after systemd's next reload.
 
-use crate::CgroupVersion::{V1, V2};
 use crate::bandwidth::Bandwidth;
 use crate::limit::{self, Limit};
-use crate::node::Node;
-use crate::rules::durability::review;
-use crate::rules::memory_shrink;
-use crate::table::{self, Reload};
-use crate::unit::{Property, Rewrite, Unit};
-use crate::value::Value;
+use crate::rules::durability::unit_changes;
+use crate::snapshot::{AfterReload, CgroupSnapshot};
+use crate::table::{Role, TASKS_PROPERTY};
+use crate::unit::{Rewrite, Unit};
+use crate::value::{MAX, Value};
+use crate::wanted::Wanted;
 
-/// The v1 hierarchies in which systemd makes and removes cgroups, of those with limits.
-const V1_MANAGED: [&str; 4] = ["cpu", "memory", "pids", "blkio"];
-
-/// What was seen of one container.
-#[derive(Clone, Debug)]
-pub struct Sighting {
-    pub node: Node,
-    pub asked: Vec<Limit>,
-    /// What each file holds, of those that were asked for or that systemd writes.
-    pub kernel: Vec<Limit>,
-    /// The unit as its files have it, and as systemd has it in memory.
-    pub saved: Option<Unit>,
-    pub loaded: Option<Unit>,
-    /// The limits are in a sub-cgroup of the unit's, which systemd leaves alone.
-    pub nested: bool,
-    /// Each controller that a slice above will take away, with the file that says so.
-    pub disabled: Vec<(String, String)>,
-    /// The tightest CPU quota that a slice above will have after the reload.
-    pub ceiling: Option<Bandwidth>,
-    /// The files that a cgward shim writes back.
-    pub written_back: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum After {
-    Holds(Value),
-    /// The file goes, with its controller.
-    Gone,
+/// The findings of `cgward drift`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DriftId {
+    OutsidePod,
+    SandboxedRuntime,
+    LimitLost,
+    LimitUnasked,
+    ReloadChanges,
+    UnitStale,
+    DeviceRevoked,
+    UnitCannotHold,
+    DropInOverride,
+    ControllerDisabled,
+    AncestorTighter,
     Unknown,
+    LimitHeld,
 }
 
-/// What is wrong with a file, the worst first.
+impl DriftId {
+    pub const ALL: [Self; 13] = [
+        Self::OutsidePod,
+        Self::SandboxedRuntime,
+        Self::LimitLost,
+        Self::LimitUnasked,
+        Self::ReloadChanges,
+        Self::UnitStale,
+        Self::DeviceRevoked,
+        Self::UnitCannotHold,
+        Self::DropInOverride,
+        Self::ControllerDisabled,
+        Self::AncestorTighter,
+        Self::Unknown,
+        Self::LimitHeld,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OutsidePod => "outside-pod",
+            Self::SandboxedRuntime => "sandboxed-runtime",
+            Self::LimitLost => "limit-lost",
+            Self::LimitUnasked => "limit-unasked",
+            Self::ReloadChanges => "reload-changes",
+            Self::UnitStale => "unit-stale",
+            Self::DeviceRevoked => "device-revoked",
+            Self::UnitCannotHold => "unit-cannot-hold",
+            Self::DropInOverride => "drop-in-override",
+            Self::ControllerDisabled => "controller-disabled",
+            Self::AncestorTighter => "ancestor-tighter",
+            Self::Unknown => "drift-unknown",
+            Self::LimitHeld => "limit-held",
+        }
+    }
+
+    pub fn is_in(self, ignore: &[String]) -> bool {
+        ignore.iter().any(|id| id == self.name())
+    }
+}
+
+/// What is wrong with a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Problem {
     /// It does not hold what was asked.
     Lost,
-    /// A slice's `DisableControllers=`, in this file, will take it away.
+    /// It does not hold what was last known to be asked, but an unrecorded update could explain that.
+    LostOrResized,
+    /// It, or the unit, has a value that nobody asked for.
+    Unasked,
+    /// A slice's `DisableControllers=`, in this unit file, will remove it.
     Disabled(String),
     /// This drop-in decides it at the next reload.
     DropIn(String),
     /// The next reload resets it, and no property can prevent that.
-    Unholdable,
-    /// The next reload changes it, since the unit was not told.
-    Untold,
-    /// The unit in memory would write something else, at the next change to any of its limits.
-    Stale,
+    UnitCannotHold,
+    /// The next reload changes it, since the unit's files have another value.
+    ReloadChanges,
+    /// The unit in memory has another value, which the next change to any of its limits writes.
+    UnitStale,
 }
 
+impl Problem {
+    pub fn id(&self) -> DriftId {
+        match self {
+            Self::Lost | Self::LostOrResized => DriftId::LimitLost,
+            Self::Unasked => DriftId::LimitUnasked,
+            Self::Disabled(_) => DriftId::ControllerDisabled,
+            Self::DropIn(_) => DriftId::DropInOverride,
+            Self::UnitCannotHold => DriftId::UnitCannotHold,
+            Self::ReloadChanges => DriftId::ReloadChanges,
+            Self::UnitStale => DriftId::UnitStale,
+        }
+    }
+}
+
+/// One file, as asked, as systemd has it, as it is and as it will be.
 #[derive(Clone, Debug)]
 pub struct Row<'a> {
     /// Names the file.
-    pub limit: &'a Limit,
+    pub file: &'a Limit,
     pub asked: Option<&'a Limit>,
     pub unit: Option<Value>,
+    /// `None` if the file does not exist.
     pub kernel: Option<&'a Value>,
-    pub after: After,
+    pub after_reload: AfterReload,
     pub problem: Option<Problem>,
+    /// The cgroup has, and will have, what it asked for, give or take rounding.
+    pub is_harmless: bool,
 }
 
-impl Row<'_> {
-    /// Whether the container has, and will have, what it asked for, give or take rounding.
-    pub fn is_harmless(&self) -> bool {
-        let after = if let After::Holds(value) = &self.after { Some(value) } else { None };
-        self.asked.is_none_or(|asked| {
-            [self.kernel, after].into_iter().all(|value| satisfies(asked, value))
-        })
-    }
-}
-
-/// A pair that the kernel does not take was rescaled by the shim, if the container runs at all.
-fn satisfies(asked: &Limit, found: Option<&Value>) -> bool {
-    let Some(found) = found else { return asked.is_vacuous() };
-    match asked.value.bandwidth().and_then(Bandwidth::legalized) {
-        Some(pair) => asked.with(Value::Bandwidth(pair)).is_met_by(found, true),
-        None => asked.is_met_by(found, true),
-    }
-}
-
-/// The files to read for a container that asked for these limits.
-pub fn files_to_read(asked: &[Limit], node: &Node) -> Vec<Limit> {
-    let (_, swap) = memory_shrink::files(node.cgroup);
-    let bears_on_reload = |file: &&table::File| {
-        file.reload != Reload::Untouched
-            || [swap, "cpu.max.burst", "cpu.cfs_burst_us", "cpu.idle"].contains(&file.name)
+/// A row for each file that exists or was asked for.
+pub fn compare<'a>(wanted: &'a Wanted, snapshot: &'a CgroupSnapshot) -> Vec<Row<'a>> {
+    let comparison = Comparison { wanted, snapshot };
+    let is_missing = |asked: &&Limit| {
+        limit::find(&snapshot.kernel, &asked.name).is_none()
+            && snapshot.unreadable.iter().all(|(name, _)| *name != asked.name)
+            && !asked.asks_nothing()
     };
-    let others = table::files(node.cgroup).map(|(file, _)| file).filter(bears_on_reload);
-    let others = others.filter(|file| limit::find(asked, file.name).is_none());
-    asked
-        .iter()
-        .cloned()
-        .chain(others.filter_map(|file| Limit::new(file.name, Value::Number(0), node)))
-        .collect()
+    let missing = wanted.limits.iter().filter(is_missing).map(|asked| Row {
+        file: asked,
+        asked: Some(asked),
+        unit: None,
+        kernel: None,
+        after_reload: AfterReload::Gone,
+        problem: Some(Problem::Lost),
+        is_harmless: false,
+    });
+    snapshot.kernel.iter().map(|held| comparison.row(held)).chain(missing).collect()
 }
 
-impl Sighting {
-    pub fn rows(&self) -> Vec<Row<'_>> {
-        let missing = self.asked.iter().filter(|asked| {
-            limit::find(&self.kernel, &asked.name).is_none() && !asked.is_vacuous()
-        });
-        let missing = missing.map(|limit| Row {
-            limit,
-            asked: Some(limit),
-            unit: None,
-            kernel: None,
-            after: After::Gone,
-            problem: Some(Problem::Lost),
-        });
-        self.kernel.iter().map(|held| self.row(held)).chain(missing).collect()
-    }
+/// The limit as the kernel can hold it. If the container runs at all, the shim has rescaled a CPU
+/// pair that is out of range, and has lowered one that is just above a v1 ancestor's.
+pub(crate) fn achievable(asked: &Limit, snapshot: &CgroupSnapshot) -> Limit {
+    let Some(pair) = asked.value.bandwidth().and_then(Bandwidth::legalized) else {
+        return asked.clone();
+    };
+    let ceiling =
+        snapshot.ceiling.filter(|&ceiling| pair.exceeds(ceiling) && pair.is_near(ceiling));
+    asked.with(Value::Bandwidth(ceiling.map_or(pair, |ceiling| pair.capped(ceiling))))
+}
 
-    fn row<'a>(&'a self, held: &'a Limit) -> Row<'a> {
-        let asked = limit::find(&self.asked, &held.name);
-        let unit = match self.loaded.as_ref().map(|unit| unit.rewrite(held, &self.node)) {
+struct Comparison<'a> {
+    wanted: &'a Wanted,
+    snapshot: &'a CgroupSnapshot,
+}
+
+impl<'a> Comparison<'a> {
+    fn row(&self, held: &'a Limit) -> Row<'a> {
+        let Self { wanted, snapshot } = self;
+        let alternative = limit::find(&wanted.alternatives, &held.name)
+            .filter(|alternative| self.satisfies(alternative, &held.value));
+        let asked = alternative.or_else(|| limit::find(&wanted.limits, &held.name));
+        let unit = match snapshot.loaded.as_ref().map(|unit| unit.rewrite(held, &snapshot.node)) {
             Some(Rewrite::To(value)) => Some(held.value.overwritten(value)),
             _ => None,
         };
-        let reloaded = self.after_reload(held);
-        let changes = reloaded != After::Holds(held.value.clone());
-        let written_back = self.written_back.contains(&held.name) && reloaded != After::Gone;
-        let problem = if asked.is_some_and(|asked| !self.explains(asked, &held.value)) {
-            Some(Problem::Lost)
-        } else if changes {
-            Some(self.cause(held, asked))
-                .filter(|cause| !written_back || matches!(cause, Problem::DropIn(_)))
-        } else {
-            let is_stale = |unit: &Value| {
-                *unit != held.value && self.takes(held, unit) && !self.nested && !written_back
-            };
-            unit.as_ref().filter(|unit| is_stale(unit)).map(|_| Problem::Stale)
+        let unchanged = AfterReload::Holds(held.value.clone());
+        let reloaded = snapshot.after_reload(held);
+        let is_written_back =
+            wanted.written_back.contains(&held.name) && reloaded != AfterReload::Gone;
+        let is_stale = unit.as_ref().is_some_and(|unit| {
+            *unit != held.value && snapshot.kernel_accepts(held, unit) && !snapshot.nested
+        });
+        let problem = match asked {
+            None => self.problem_of_unasked(held, reloaded != unchanged, is_stale),
+            Some(asked) if !self.satisfies(asked, &held.value) => {
+                Some(if self.may_be_resized(asked, held) {
+                    Problem::LostOrResized
+                } else {
+                    Problem::Lost
+                })
+            }
+            Some(_) if reloaded != unchanged => Some(self.why_reload_changes(held))
+                .filter(|cause| !is_written_back || matches!(cause, Problem::DropIn(_))),
+            Some(_) => (is_stale && !is_written_back).then_some(Problem::UnitStale),
         };
-        let after = if written_back { After::Holds(held.value.clone()) } else { reloaded };
-        Row { limit: held, asked, unit, kernel: Some(&held.value), after, problem }
-    }
-
-    /// A burst follows its quota when the shim rescales or rounds that.
-    fn explains(&self, asked: &Limit, found: &Value) -> bool {
-        let moved = || limit::bandwidth(&self.asked) != limit::bandwidth(&self.kernel);
-        satisfies(asked, Some(found)) || (asked.is_burst() && moved() && *found != Value::Number(0))
-    }
-
-    fn owner(&self) -> Option<&Unit> {
-        self.saved.as_ref().filter(|_| !self.nested)
-    }
-
-    fn disabled_by(&self, held: &Limit) -> Option<&String> {
-        let can_be_taken = match self.node.cgroup {
-            V1 => self.saved.is_some() && V1_MANAGED.contains(&held.controller()),
-            // The kernel keeps a controller that the scope passes on to a sub-cgroup.
-            V2 => self.owner().is_some(),
-        };
-        let vetoes = self.disabled.iter().filter(|_| can_be_taken);
-        vetoes
-            .filter(|(controller, _)| controller == held.controller())
-            .map(|(_, file)| file)
-            .next()
-    }
-
-    fn after_reload(&self, held: &Limit) -> After {
-        if self.disabled_by(held).is_some() {
-            return After::Gone;
-        }
-        match self.owner().map(|unit| unit.rewrite(held, &self.node)) {
-            Some(Rewrite::To(value)) if self.takes(held, &value) => {
-                After::Holds(held.value.overwritten(value))
+        let after_reload = if is_written_back { unchanged } else { reloaded };
+        let is_harmless = asked.is_none_or(|asked| match &after_reload {
+            AfterReload::Holds(after) => {
+                self.satisfies(asked, &held.value) && self.satisfies(asked, after)
             }
-            Some(Rewrite::Unknown) => After::Unknown,
-            _ => After::Holds(held.value.clone()),
-        }
+            _ => asked.asks_nothing() && self.satisfies(asked, &held.value),
+        });
+        let kernel = Some(&held.value);
+        Row { file: held, asked, unit, kernel, after_reload, problem, is_harmless }
     }
 
-    /// Whether the kernel accepts systemd's write. systemd only logs one that it does not.
-    fn takes(&self, held: &Limit, value: &Value) -> bool {
-        let (memory, swap) = memory_shrink::files(V1);
-        match value {
-            Value::Cpus(list) => !list.is_empty(),
-            Value::Bandwidth(pair) if pair.is_limited() => {
-                let burst = self
-                    .kernel
-                    .iter()
-                    .find(|limit| limit.is_burst())
-                    .and_then(|burst| burst.value.number());
-                let above_ceiling = self.node.cgroup == V1
-                    && self.ceiling.is_some_and(|ceiling| pair.exceeds(ceiling));
-                !above_ceiling && burst.is_none_or(|burst| burst <= pair.quota)
-            }
-            Value::Number(limit) if held.name == memory => {
-                limit::number(&self.kernel, swap).is_none_or(|total| *limit <= total)
-            }
-            _ => true,
+    fn satisfies(&self, asked: &Limit, found: &Value) -> bool {
+        // Without a unit, nothing has cause to round what the shim has planned.
+        if self.wanted.is_planned && self.snapshot.saved.is_none() {
+            return asked.is_met_exactly_by(found);
         }
+        // A burst follows its quota when the shim rescales or rounds that.
+        let follows_quota = asked.role == Role::CpuBurst
+            && !self.wanted.is_planned
+            && *found != Value::Number(0)
+            && limit::bandwidth(&self.wanted.limits) != limit::bandwidth(&self.snapshot.kernel);
+        asked.is_met_by(found) || achievable(asked, self.snapshot).is_met_by(found) || follows_quota
     }
 
-    fn cause(&self, held: &Limit, asked: Option<&Limit>) -> Problem {
-        if let Some(file) = self.disabled_by(held) {
+    /// Where no record rules out a resize, the unit can: runtimes change it with each update.
+    fn may_be_resized(&self, asked: &Limit, held: &Limit) -> bool {
+        if !self.wanted.unconfirmed.contains(&held.name) {
+            return false;
+        }
+        let Some(unit) = &self.snapshot.saved else { return true };
+        let Rewrite::To(value) = unit.rewrite(held, &self.snapshot.node) else { return true };
+        let unit_is_unchanged = self.satisfies(asked, &value) && !held.is_unsent();
+        let was_reset = !self.snapshot.nested
+            && asked.is_unsent()
+            && !unit.has_setting_for(held)
+            && held.value.includes(&value);
+        !unit_is_unchanged && !was_reset
+    }
+
+    fn why_reload_changes(&self, held: &Limit) -> Problem {
+        let Self { wanted, snapshot } = self;
+        if let Some(file) = snapshot.disabled_by(held) {
             return Problem::Disabled(file.clone());
         }
-        let Some(unit) = self.owner() else { return Problem::Untold };
-        // An administrator's setting for something that was not asked is theirs to make.
-        let drop_in =
-            if asked.is_some() { unit.overriding_drop_in(held) } else { unit.drop_in(held) };
-        if let Some(path) = drop_in {
+        let Some(unit) = snapshot.managing_unit() else { return Problem::ReloadChanges };
+        if let Some(path) = unit.overriding_drop_in(held) {
             return Problem::DropIn(path.to_owned());
         }
-        let asked_first: Vec<Limit> =
-            self.asked_as_held().into_iter().chain([self.stable(held)]).collect();
-        let unheld = review(unit, &asked_first, &self.node, false).unheld;
-        if limit::find(&unheld, &held.name).is_some() {
-            Problem::Unholdable
-        } else {
-            Problem::Untold
-        }
-    }
-
-    /// The limit, with a CPU pair rounded to one that the unit can keep.
-    fn stable(&self, limit: &Limit) -> Limit {
-        let pair = limit.value.bandwidth().and_then(Bandwidth::legalized);
-        let ceiling = self.ceiling.filter(|_| self.node.cgroup == V1);
-        let stable = pair.map(|pair| {
-            self.owner().and_then(|_| pair.stable(self.node.systemd, ceiling)).unwrap_or(pair)
+        // Files that share a property compete for it, so all of the asked ones count.
+        let asked = snapshot.kernel.iter().filter_map(|file| {
+            let asked = limit::find(&wanted.limits, &file.name)?;
+            Some(if file.name == held.name { snapshot.stable(held) } else { asked.clone() })
         });
-        stable.map_or_else(|| limit.clone(), |pair| limit.with(Value::Bandwidth(pair)))
-    }
-
-    /// Each asked limit at the value that it should keep: the kernel's where that is a fair one.
-    fn asked_as_held(&self) -> Vec<Limit> {
-        let to_hold = |asked: &Limit| {
-            let held = limit::find(&self.kernel, &asked.name)?;
-            let is_fair =
-                self.explains(asked, &held.value) && !matches!(held.value, Value::Entries(_));
-            Some(if is_fair && self.owner().is_none() {
-                held.clone()
-            } else {
-                self.stable(if is_fair { held } else { asked })
-            })
-        };
-        self.asked.iter().filter_map(to_hold).collect()
-    }
-
-    /// The values that a repair holds: what was asked, and whatever else the unit would change.
-    /// With `spare_memory`, the memory and swap limits stay as they are.
-    pub fn to_hold(&self, spare_memory: bool) -> Vec<Limit> {
-        let is_adrift = |row: &&Row<'_>| {
-            row.asked.is_none()
-                && matches!(
-                    row.problem,
-                    Some(Problem::Untold | Problem::Stale | Problem::Unholdable)
-                )
-        };
-        let mut limits = self.asked_as_held();
-        limits.extend(self.rows().iter().filter(is_adrift).map(|row| self.stable(row.limit)));
-        let (memory, swap) = memory_shrink::files(self.node.cgroup);
-        let spared = self
-            .kernel
-            .iter()
-            .filter(|held| spare_memory && [memory, swap].contains(&held.file.name));
-        limit::overlay(&mut limits, spared.cloned());
-        limit::drop_idle_weight(&mut limits);
-        limits.retain(|limit| self.disabled_by(limit).is_none());
-        limits
-    }
-
-    /// What to tell the unit so that it keeps the limits, both on disk and in memory. Any call makes
-    /// it write all that it has in memory, so none of that may be left wrong.
-    pub fn properties_for(&self, limits: &[Limit]) -> Vec<Property> {
-        let Some(saved) = &self.saved else { return Vec::new() };
-        let mut properties = review(saved, limits, &self.node, self.nested).tell;
-        if let Some(loaded) = &self.loaded {
-            properties
-                .extend(review(&loaded.with(&properties), limits, &self.node, self.nested).tell);
+        let changes = unit_changes(unit, &asked.collect::<Vec<_>>(), &snapshot.node, false);
+        let can_improve = changes.to_set.iter().any(|(file, _)| *file == held.name);
+        if limit::find(&changes.cannot_keep, &held.name).is_some() && !can_improve {
+            Problem::UnitCannotHold
+        } else {
+            Problem::ReloadChanges
         }
-        properties
+    }
+
+    fn problem_of_unasked(&self, held: &Limit, changes: bool, is_stale: bool) -> Option<Problem> {
+        let Self { wanted, snapshot } = self;
+        if let Some(file) = snapshot.disabled_by(held) {
+            return Some(Problem::Disabled(file.clone()));
+        }
+        // An administrator's drop-in for something that was not asked is theirs to write.
+        if let Some(path) = snapshot.saved.as_ref().and_then(|unit| unit.drop_in(held)) {
+            return changes.then(|| Problem::DropIn(path.to_owned()));
+        }
+        let property = held.file.property_name();
+        let follows_what_was_asked = property.is_some_and(|property| {
+            wanted.properties.iter().any(|name| name == property)
+                || wanted.limits.iter().any(|asked| asked.file.property_name() == Some(property))
+        });
+        let unit_value = |unit: &Unit| match unit.rewrite(held, &snapshot.node) {
+            Rewrite::To(value) => Some(value),
+            _ => None,
+        };
+        let in_units = snapshot.saved.iter().chain(&snapshot.loaded).filter_map(unit_value);
+        let is_limited = held.is_upper_limit()
+            && property.is_some()
+            && in_units.chain([held.value.clone()]).any(|value| !self.is_default(held, &value));
+        ((is_limited || changes || is_stale) && !follows_what_was_asked).then_some(Problem::Unasked)
+    }
+
+    /// Whether an upper limit has the value that it gets when nobody sets one.
+    fn is_default(&self, file: &Limit, value: &Value) -> bool {
+        let is_tasks = file.file.property_name() == Some(TASKS_PROPERTY);
+        match value {
+            Value::Number(MAX) => true,
+            Value::Number(tasks) if is_tasks && self.snapshot.saved.is_some() => {
+                self.snapshot.default_tasks_max.is_none_or(|default| default == *tasks)
+            }
+            Value::Bandwidth(pair) => !pair.is_limited(),
+            Value::Cpus(list) => list.is_empty(),
+            _ => false,
+        }
     }
 }

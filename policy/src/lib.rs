@@ -1,9 +1,10 @@
-//! Decides what a container's cgroup must hold. No I/O and no async: facts go in, plain data comes out.
+//! Decides what a cgroup must hold. No I/O and no async: facts go in, plain data comes out.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod asked;
+pub mod backoff;
 pub mod bandwidth;
 pub mod config;
 pub mod cpu_list;
@@ -15,7 +16,10 @@ pub mod limit;
 pub mod node;
 pub mod path;
 pub mod plan;
+pub mod reconcile;
 pub mod rules;
+pub mod side_effects;
+pub mod snapshot;
 pub mod spec;
 pub mod systemd_syntax;
 pub mod table;
@@ -24,5 +28,6 @@ pub mod unit;
 pub mod unit_file;
 pub mod value;
 pub mod verdict;
+pub mod wanted;
 
 pub use node::{CgroupVersion, Driver};

@@ -52,6 +52,20 @@ pub fn locate(path: &str, form: Driver, rootless: bool) -> Result<Location, Stri
     }
 }
 
+/// Every place where a runtime may have put a container with this path and id, the intended one
+/// first. A handler with the wrong driver takes a slice for a directory's name, and without a path
+/// runtimes name the cgroup after the id.
+pub fn possible_locations(path: &str, id: &str, rootless: bool) -> Vec<Location> {
+    let paths = match path {
+        "" => vec![id.to_owned(), format!(":runc:{id}"), format!(":crun:{id}")],
+        _ => vec![path.to_owned()],
+    };
+    let readings = |path: &String| [locate_unit(path, rootless), locate_directory(path)];
+    // The root cgroup is nobody's own.
+    let locations = paths.iter().flat_map(readings).flatten();
+    locations.filter(|location| !location.path.trim_matches('/').is_empty()).collect()
+}
+
 fn locate_directory(path: &str) -> Result<Location, String> {
     if path.contains(['\n', '\0']) {
         return Err("a cgroup's name cannot hold a line break or a NUL".to_owned());
@@ -123,6 +137,11 @@ fn check_unit_name(name: &str) -> Result<(), String> {
     }
 }
 
+/// The slice whose cgroup is at this path.
+pub fn slice_of(path: &str) -> &str {
+    path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("-.slice")
+}
+
 impl Location {
     /// Whether the path is known from the root of the hierarchy.
     pub fn is_absolute(&self) -> bool {
@@ -142,8 +161,8 @@ impl Location {
         if wanted.is_empty() {
             return Some(found);
         }
-        let floats = self.unit.is_some() || !self.is_absolute();
-        found.match_indices('/').filter(|&(start, _)| floats || start == 0).find_map(
+        let may_have_prefix = self.unit.is_some() || !self.is_absolute();
+        found.match_indices('/').filter(|&(start, _)| may_have_prefix || start == 0).find_map(
             |(start, _)| {
                 let rest = found.get(start + 1..)?.strip_prefix(wanted)?;
                 found

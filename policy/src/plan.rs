@@ -13,6 +13,7 @@ use crate::rules::delegation::{self, Enable};
 use crate::rules::placement::Placement;
 use crate::rules::{cpu, durability, verify};
 use crate::spec::Edits;
+use crate::table::Role;
 use crate::value::Value;
 use crate::verdict::{Judge, RuleRefusal};
 
@@ -28,13 +29,13 @@ pub struct ContainerPlan {
     pub asked_bandwidth: Option<Bandwidth>,
 }
 
-/// Where a plan is made for.
+/// What a plan depends on, besides the spec and the configuration.
 #[derive(Clone, Copy, Debug)]
 pub struct PlanContext<'a> {
     pub node: &'a Node,
     pub ancestry: &'a Ancestry,
     pub placement: &'a Placement,
-    /// Changes only how the runtime is told, never what the files are to hold.
+    /// Changes only what the runtime is given, never what the files are to hold.
     pub runtime_is_crun: bool,
 }
 
@@ -73,7 +74,8 @@ impl ContainerPlan {
         let mut limits = self.limits.clone();
         limit::overlay(&mut limits, update.limits);
         limit::drop_idle_weight(&mut limits);
-        let changed: Vec<Limit> = self.changed_in(&limits).cloned().collect();
+        let changed: Vec<Limit> =
+            limit::changed_since(&limits, &self.limits).into_iter().cloned().collect();
         let enable = delegation::delegate(
             &changed,
             context.placement.driver,
@@ -89,9 +91,10 @@ impl ContainerPlan {
         })
     }
 
-    /// Those of `limits` that this plan does not have.
-    pub fn changed_in<'a>(&'a self, limits: &'a [Limit]) -> impl Iterator<Item = &'a Limit> {
-        limits.iter().filter(|limit| !self.limits.contains(limit))
+    /// Whether a v1 ancestor keeps the CPU share below what was asked.
+    pub fn is_capped(&self) -> bool {
+        let pairs = self.asked_bandwidth.zip(limit::bandwidth(&self.limits));
+        pairs.is_some_and(|(asked, planned)| asked.exceeds(planned))
     }
 
     /// Each file's name and planned content.
@@ -106,6 +109,7 @@ impl ContainerPlan {
         judge: &mut Judge,
     ) -> Result<Self, RuleRefusal> {
         verify::keys(resources, context.node, context.ancestry, judge)?;
+        verify::values(resources, context.node, judge)?;
         let mut plan = Self {
             limits: limit::limits(resources, context.node, context.ancestry),
             ..Self::default()
@@ -113,8 +117,10 @@ impl ContainerPlan {
         let Some(asked) = limit::bandwidth(&plan.limits) else { return Ok(plan) };
         plan.asked_bandwidth = Some(asked);
 
-        // Each update brings the pair again, unrepaired. It is decided once, so that it never moves.
-        let decided = earlier.filter(|earlier| earlier.asked_bandwidth == Some(asked));
+        // CRI sends the original pair again with each update. The first decision stands, unless an
+        // ancestor lowered the share then: it may allow more by now.
+        let decided = earlier
+            .filter(|earlier| earlier.asked_bandwidth == Some(asked) && !earlier.is_capped());
         let target = match decided.and_then(|earlier| limit::bandwidth(&earlier.limits)) {
             Some(target) => target,
             None => context.target(asked, judge)?,
@@ -142,7 +148,7 @@ impl ContainerPlan {
         for limit in &mut plan.limits {
             match limit.value {
                 Value::Bandwidth(_) => limit.value = Value::Bandwidth(target),
-                Value::Number(burst) if limit.is_burst() => {
+                Value::Number(burst) if limit.role == Role::CpuBurst => {
                     let fitting = cpu::burst(burst, asked, target, judge)?;
                     let handed_burst =
                         if handed == target { fitting } else { fitting.min(handed.quota) };
@@ -164,10 +170,8 @@ impl PlanContext<'_> {
     fn target(&self, asked: Bandwidth, judge: &mut Judge) -> Result<Bandwidth, RuleRefusal> {
         let manager = (self.placement.driver == Driver::Systemd).then_some(self.node.systemd);
         let pair = cpu::bandwidth(asked, manager, self.ancestry.cpu_ceiling.as_ref(), judge)?;
-        let fits =
-            !pair.is_limited() || !self.ceiling().is_some_and(|ceiling| pair.exceeds(ceiling));
         match manager {
-            Some(systemd) if fits => {
+            Some(systemd) if !pair.is_above(self.ceiling()) => {
                 durability::stable_bandwidth(pair, systemd, self.ceiling(), judge)
             }
             _ => Ok(pair),

@@ -1,26 +1,60 @@
-//! Every resource that the rules know. A new resource is a new row.
+//! Every resource that cgward knows: its OCI field, its cgroup files and its systemd property.
+//!
+//! This is the only place that names a resource. Everything else asks the table, so a new resource
+//! is a new row.
 
-use crate::CgroupVersion;
+use crate::CgroupVersion::{self, V1, V2};
 use crate::asked::{self, Reader};
 use crate::value::{Format, MAX};
 
+#[derive(Clone, Copy)]
 pub struct Resource {
-    /// The field of `linux.resources`. On v2, a `unified` key sets the file too, and wins.
-    pub oci: Option<(&'static str, Reader)>,
+    /// `None` where only a `unified` key can ask for it. On v2, such a key wins over the field.
+    pub oci: Option<OciFields>,
     pub v1: Option<File>,
     pub v2: Option<File>,
     pub kind: Kind,
+    pub role: Role,
+}
+
+/// How a spec asks for a resource.
+#[derive(Clone, Copy)]
+pub struct OciFields {
+    /// Below `linux.resources`, such as `memory.limit`.
+    pub names: &'static [&'static str],
+    pub read: Reader,
+    /// The key in runc's `state.json` for each name. Empty if an update cannot change the resource.
+    pub runc_state_keys: &'static [&'static str],
 }
 
 /// How much depends on a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// An upper bound, which an ancestor's tighter one overrides.
+    /// An upper limit. An ancestor's tighter one overrides it.
     HardLimit,
     /// A share of what siblings leave over.
     Weight,
-    /// Kernels lack it and runtimes pass over it, so a container starts without it.
+    /// Some kernels lack it and runtimes then skip it, so a container starts without it.
     Optional,
+}
+
+/// Marks the few resources that the kernel, systemd or a rule ties to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Independent,
+    /// May not exceed the CPU quota, and is rescaled with it.
+    CpuBurst,
+    /// While it is 1, the kernel refuses a CPU weight. systemd says so with a weight of zero.
+    CpuIdle,
+    CpuWeight,
+    /// Lowering it below what is in use kills the container.
+    MemoryLimit,
+    /// An upper limit too, though optional. On v1 it includes the memory limit.
+    SwapLimit,
+    /// Takes `blockIO.weight` where the kernel has the BFQ scheduler.
+    BfqWeight,
+    /// systemd writes 1 for a unit with `OOMPolicy=kill`.
+    OomGroup,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +62,8 @@ pub struct File {
     /// A `*` stands for a huge page size.
     pub name: &'static str,
     pub format: Format,
+    /// What to write for "no limit".
+    pub unlimited: &'static str,
     pub reload: Reload,
 }
 
@@ -40,6 +76,7 @@ pub enum Reload {
         name: &'static str,
         since: u32,
         default: u64,
+        sent: Sent,
     },
     /// From version `since`, writes `to`: no property can safely say otherwise.
     Reset {
@@ -48,21 +85,187 @@ pub enum Reload {
     },
 }
 
+/// Whether runtimes pass a value on to the unit, besides writing the file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    Always,
+    UnlessZero,
+    Never,
+}
+
+pub const V1_QUOTA: &str = "cpu.cfs_quota_us";
+pub const V1_PERIOD: &str = "cpu.cfs_period_us";
+pub const QUOTA_PROPERTY: &str = "CPUQuotaPerSecUSec";
+/// The one property whose default is the manager's own setting, `DefaultTasksMax`.
+pub const TASKS_PROPERTY: &str = "TasksMax";
+
+#[rustfmt::skip]
+pub static RESOURCES: &[Resource] = {
+    use Format::{Bandwidth, Bytes, CpuList, Nested, Number, Throttles, Weights};
+    use Kind::{HardLimit, Optional, Weight};
+    use asked::{cpu_list, nonzero, signed};
+    &[
+        field(HardLimit, &["cpu.quota", "cpu.period"], &["cpu_quota", "cpu_period"], asked::bandwidth)
+            .v1(signed_file(V1_QUOTA, Bandwidth).property(QUOTA_PROPERTY, 213, MAX))
+            .v2(file("cpu.max", Bandwidth).property(QUOTA_PROPERTY, 232, MAX)),
+        field(Optional, &["cpu.burst"], &["cpu_burst"], |spec| spec.cpu()?.burst().map(Into::into))
+            .role(Role::CpuBurst)
+            .v1(signed_file("cpu.cfs_burst_us", Number))
+            .v2(file("cpu.max.burst", Number)),
+        field(Optional, &["cpu.idle"], &["cpu_idle"], |spec| u64::try_from(spec.cpu()?.idle()?).ok().map(Into::into))
+            .role(Role::CpuIdle)
+            .v1(file("cpu.idle", Number))
+            .v2(file("cpu.idle", Number).property("CPUWeight", 252, 100)),
+        field(Weight, &["cpu.shares"], &["cpu_shares"], asked::cpu_weight)
+            .role(Role::CpuWeight)
+            .v1(file("cpu.shares", Number).property("CPUShares", 213, 1024))
+            .v2(file("cpu.weight", Number).property("CPUWeight", 232, 100)),
+        field(Optional, &["cpu.realtimePeriod"], &["cpu_rt_period"], |spec| nonzero(spec.cpu()?.realtime_period()?))
+            .v1(signed_file("cpu.rt_period_us", Number)),
+        field(Optional, &["cpu.realtimeRuntime"], &["cpu_rt_quota"], |spec| signed(spec.cpu()?.realtime_runtime()?))
+            .v1(signed_file("cpu.rt_runtime_us", Number)),
+        field(HardLimit, &["cpu.cpus"], &["cpuset_cpus"], |spec| cpu_list(spec.cpu()?.cpus()))
+            .v1(file("cpuset.cpus", CpuList))
+            .v2(file("cpuset.cpus", CpuList).property("AllowedCPUs", 244, 0)),
+        field(HardLimit, &["cpu.mems"], &["cpuset_mems"], |spec| cpu_list(spec.cpu()?.mems()))
+            .v1(file("cpuset.mems", CpuList))
+            .v2(file("cpuset.mems", CpuList).property("AllowedMemoryNodes", 244, 0)),
+        field(HardLimit, &["memory.limit"], &["memory"], |spec| signed(spec.memory()?.limit()?))
+            .role(Role::MemoryLimit)
+            .v1(signed_file("memory.limit_in_bytes", Bytes).property("MemoryLimit", 213, MAX))
+            .v2(file("memory.max", Bytes).property("MemoryMax", 231, MAX)),
+        field(Optional, &["memory.swap"], &["memory_swap"], asked::swap)
+            .role(Role::SwapLimit)
+            .v1(signed_file("memory.memsw.limit_in_bytes", Bytes))
+            .v2(file("memory.swap.max", Bytes).property("MemorySwapMax", 232, MAX).sent(Sent::UnlessZero)),
+        field(Weight, &["memory.reservation"], &["memory_reservation"], |spec| signed(spec.memory()?.reservation()?))
+            .v1(signed_file("memory.soft_limit_in_bytes", Bytes))
+            .v2(file("memory.low", Bytes).property("MemoryLow", 231, 0)),
+        field(Optional, &["memory.swappiness"], &[], |spec| spec.memory()?.swappiness().filter(|&n| n <= 200).map(Into::into))
+            .v1(file("memory.swappiness", Number)),
+        unified(Weight, file("memory.min", Bytes).property("MemoryMin", 240, 0)),
+        unified(HardLimit, file("memory.high", Bytes).property("MemoryHigh", 231, MAX)),
+        unified(Optional, file("memory.zswap.max", Bytes).property("MemoryZSwapMax", 253, MAX).sent(Sent::Never)),
+        unified(Optional, file("memory.zswap.writeback", Number).reset_to(1, 256)),
+        unified(Optional, file("memory.oom.group", Number).reset_to(0, 243)).role(Role::OomGroup),
+        // Runtimes disagree on what a limit of zero means, so that is left to them.
+        field(HardLimit, &["pids.limit"], &["pids_limit"], |spec| signed(spec.resources.pids().as_ref()?.limit()))
+            .v1(file("pids.max", Number).property(TASKS_PROPERTY, 227, MAX))
+            .v2(file("pids.max", Number).property(TASKS_PROPERTY, 227, MAX)),
+        field(Optional, &["blockIO.weight"], &["blkio_weight"], asked::io_weight)
+            .v1(file("blkio.weight", Weights).property("BlockIOWeight", 213, 500))
+            .v2(file("io.weight", Weights).property("IOWeight", 230, 100).sent(Sent::Never)),
+        field(Optional, &["blockIO.weight", "blockIO.weightDevice"], &["blkio_weight"], asked::bfq_weights)
+            .role(Role::BfqWeight)
+            .v1(file("blkio.bfq.weight", Weights).property("BlockIOWeight", 250, 500))
+            .v2(file("io.bfq.weight", Weights).property("IOWeight", 250, 100).sent(Sent::Never)),
+        field(Optional, &["blockIO.throttleReadBpsDevice"], &[], |spec| spec.throttles("rbps", spec.io()?.throttle_read_bps_device()))
+            .v1(file("blkio.throttle.read_bps_device", Throttles))
+            .v2(file("io.max", Nested)),
+        field(Optional, &["blockIO.throttleWriteBpsDevice"], &[], |spec| spec.throttles("wbps", spec.io()?.throttle_write_bps_device()))
+            .v1(file("blkio.throttle.write_bps_device", Throttles))
+            .v2(file("io.max", Nested)),
+        field(Optional, &["blockIO.throttleReadIOPSDevice"], &[], |spec| spec.throttles("riops", spec.io()?.throttle_read_iops_device()))
+            .v1(file("blkio.throttle.read_iops_device", Throttles))
+            .v2(file("io.max", Nested)),
+        field(Optional, &["blockIO.throttleWriteIOPSDevice"], &[], |spec| spec.throttles("wiops", spec.io()?.throttle_write_iops_device()))
+            .v1(file("blkio.throttle.write_iops_device", Throttles))
+            .v2(file("io.max", Nested)),
+        field(Optional, &["hugepageLimits"], &[], asked::huge_pages)
+            .v1(signed_file("hugetlb.*.limit_in_bytes", Bytes))
+            .v2(file("hugetlb.*.max", Bytes)),
+        field(Optional, &["network.classID"], &[], |spec| nonzero(spec.resources.network().as_ref()?.class_id()?.into()))
+            .v1(file("net_cls.classid", Number)),
+        field(Optional, &["rdma"], &[], asked::rdma)
+            .v1(file("rdma.max", Nested))
+            .v2(file("rdma.max", Nested)),
+    ]
+};
+
+/// Each file of a cgroup version, with its resource.
+pub fn files(version: CgroupVersion) -> impl Iterator<Item = (&'static File, &'static Resource)> {
+    RESOURCES.iter().filter_map(move |resource| Some((resource.file(version)?, resource)))
+}
+
+/// Each property that a file is written from, with that file's format.
+pub fn properties() -> impl Iterator<Item = (&'static str, Format)> {
+    files(V1).chain(files(V2)).filter_map(|(file, _)| Some((file.property_name()?, file.format)))
+}
+
+/// The file whose presence shows which scheduler takes `blockIO.weight`: BFQ on v2, the other on v1.
+pub fn io_scheduler_file(version: CgroupVersion) -> &'static str {
+    let is_wanted = |(file, resource): &(&File, &Resource)| {
+        file.format == Format::Weights && (resource.role == Role::BfqWeight) == (version == V2)
+    };
+    files(version).find(is_wanted).map_or("", |(file, _)| file.name)
+}
+
+const fn field(
+    kind: Kind,
+    names: &'static [&'static str],
+    runc_state_keys: &'static [&'static str],
+    read: Reader,
+) -> Resource {
+    let oci = Some(OciFields { names, read, runc_state_keys });
+    Resource { oci, v1: None, v2: None, kind, role: Role::Independent }
+}
+
+const fn unified(kind: Kind, file: File) -> Resource {
+    Resource { oci: None, v1: None, v2: Some(file), kind, role: Role::Independent }
+}
+
 impl Resource {
+    const fn v1(self, file: File) -> Self {
+        Self { v1: Some(file), ..self }
+    }
+
+    const fn v2(self, file: File) -> Self {
+        Self { v2: Some(file), ..self }
+    }
+
+    const fn role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
     pub fn file(&self, version: CgroupVersion) -> Option<&File> {
         match version {
-            CgroupVersion::V1 => self.v1.as_ref(),
-            CgroupVersion::V2 => self.v2.as_ref(),
+            V1 => self.v1.as_ref(),
+            V2 => self.v2.as_ref(),
         }
     }
 }
 
+const fn file(name: &'static str, format: Format) -> File {
+    File { name, format, unlimited: "max", reload: Reload::Untouched }
+}
+
+/// A v1 file that takes -1 for "no limit".
+const fn signed_file(name: &'static str, format: Format) -> File {
+    File { unlimited: "-1", ..file(name, format) }
+}
+
 impl File {
-    pub fn is_named(&self, name: &str) -> bool {
-        match self.name.split_once('*') {
-            Some(_) => self.wildcard(name).is_some(),
-            None => self.name == name,
+    const fn property(self, name: &'static str, since: u32, default: u64) -> Self {
+        Self { reload: Reload::Property { name, since, default, sent: Sent::Always }, ..self }
+    }
+
+    const fn sent(mut self, when: Sent) -> Self {
+        if let Reload::Property { sent, .. } = &mut self.reload {
+            *sent = when;
         }
+        self
+    }
+
+    const fn reset_to(self, to: u64, since: u32) -> Self {
+        Self { reload: Reload::Reset { to, since }, ..self }
+    }
+
+    pub fn property_name(&self) -> Option<&'static str> {
+        if let Reload::Property { name, .. } = self.reload { Some(name) } else { None }
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        if self.name.contains('*') { self.wildcard(name).is_some() } else { self.name == name }
     }
 
     /// The part of `name` that the `*` stands for.
@@ -71,101 +274,3 @@ impl File {
         name.strip_prefix(before)?.strip_suffix(after).filter(|size| !size.contains(['.', '/']))
     }
 }
-
-/// Each file of a cgroup version, with its resource's kind.
-pub fn files(version: CgroupVersion) -> impl Iterator<Item = (&'static File, Kind)> {
-    RESOURCES.iter().filter_map(move |resource| Some((resource.file(version)?, resource.kind)))
-}
-
-const fn plain(name: &'static str, format: Format) -> Option<File> {
-    Some(File { name, format, reload: Reload::Untouched })
-}
-
-const fn unit(
-    name: &'static str,
-    format: Format,
-    property: &'static str,
-    since: u32,
-    default: u64,
-) -> Option<File> {
-    Some(File { name, format, reload: Reload::Property { name: property, since, default } })
-}
-
-const fn reset(name: &'static str, to: u64, since: u32) -> Option<File> {
-    Some(File { name, format: Format::Number, reload: Reload::Reset { to, since } })
-}
-
-const fn oci(
-    field: &'static str,
-    read: Reader,
-    kind: Kind,
-    v1: Option<File>,
-    v2: Option<File>,
-) -> Resource {
-    Resource { oci: Some((field, read)), v1, v2, kind }
-}
-
-const fn unified(kind: Kind, v2: Option<File>) -> Resource {
-    Resource { oci: None, v1: None, v2, kind }
-}
-
-pub const V1_QUOTA: &str = "cpu.cfs_quota_us";
-pub const V1_PERIOD: &str = "cpu.cfs_period_us";
-
-#[rustfmt::skip]
-pub static RESOURCES: &[Resource] = {
-    use Format::{Bandwidth, Bytes, CpuList, Nested, Number, Throttles, Weights};
-    use Kind::{HardLimit, Optional, Weight};
-    &[
-        oci("cpu.quota, cpu.period", asked::bandwidth, HardLimit,
-            unit(V1_QUOTA, Bandwidth, "CPUQuotaPerSecUSec", 213, MAX),
-            unit("cpu.max", Bandwidth, "CPUQuotaPerSecUSec", 232, MAX)),
-        oci("cpu.burst", asked::burst, Optional,
-            plain("cpu.cfs_burst_us", Number), plain("cpu.max.burst", Number)),
-        oci("cpu.idle", asked::idle, Optional,
-            plain("cpu.idle", Number), unit("cpu.idle", Number, "CPUWeight", 252, 100)),
-        oci("cpu.shares", asked::shares, Weight,
-            unit("cpu.shares", Number, "CPUShares", 213, 1024),
-            unit("cpu.weight", Number, "CPUWeight", 232, 100)),
-        oci("cpu.realtimePeriod", asked::realtime_period, Optional, plain("cpu.rt_period_us", Number), None),
-        oci("cpu.realtimeRuntime", asked::realtime_runtime, Optional, plain("cpu.rt_runtime_us", Number), None),
-        oci("cpu.cpus", asked::cpus, HardLimit,
-            plain("cpuset.cpus", CpuList), unit("cpuset.cpus", CpuList, "AllowedCPUs", 244, 0)),
-        oci("cpu.mems", asked::mems, HardLimit,
-            plain("cpuset.mems", CpuList), unit("cpuset.mems", CpuList, "AllowedMemoryNodes", 244, 0)),
-        oci("memory.limit", asked::memory, HardLimit,
-            unit("memory.limit_in_bytes", Bytes, "MemoryLimit", 213, MAX),
-            unit("memory.max", Bytes, "MemoryMax", 231, MAX)),
-        oci("memory.swap", asked::swap, Optional,
-            plain("memory.memsw.limit_in_bytes", Bytes),
-            unit("memory.swap.max", Bytes, "MemorySwapMax", 232, MAX)),
-        oci("memory.reservation", asked::reservation, Weight,
-            plain("memory.soft_limit_in_bytes", Bytes), unit("memory.low", Bytes, "MemoryLow", 231, 0)),
-        oci("memory.swappiness", asked::swappiness, Optional, plain("memory.swappiness", Number), None),
-        unified(Weight, unit("memory.min", Bytes, "MemoryMin", 240, 0)),
-        unified(HardLimit, unit("memory.high", Bytes, "MemoryHigh", 231, MAX)),
-        unified(Optional, unit("memory.zswap.max", Bytes, "MemoryZSwapMax", 253, MAX)),
-        unified(Optional, reset("memory.zswap.writeback", 1, 256)),
-        unified(Optional, reset("memory.oom.group", 0, 243)),
-        oci("pids.limit", asked::pids, HardLimit,
-            unit("pids.max", Number, "TasksMax", 227, MAX), unit("pids.max", Number, "TasksMax", 227, MAX)),
-        oci("blockIO.weight", asked::io_weight, Optional,
-            unit("blkio.weight", Weights, "BlockIOWeight", 213, 500),
-            unit("io.weight", Weights, "IOWeight", 230, 100)),
-        oci("blockIO.weight, blockIO.weightDevice", asked::bfq_weights, Optional,
-            unit("blkio.bfq.weight", Weights, "BlockIOWeight", 250, 500),
-            unit("io.bfq.weight", Weights, "IOWeight", 250, 100)),
-        oci("blockIO.throttleReadBpsDevice", asked::read_bps, Optional,
-            plain("blkio.throttle.read_bps_device", Throttles), plain("io.max", Nested)),
-        oci("blockIO.throttleWriteBpsDevice", asked::write_bps, Optional,
-            plain("blkio.throttle.write_bps_device", Throttles), plain("io.max", Nested)),
-        oci("blockIO.throttleReadIOPSDevice", asked::read_iops, Optional,
-            plain("blkio.throttle.read_iops_device", Throttles), plain("io.max", Nested)),
-        oci("blockIO.throttleWriteIOPSDevice", asked::write_iops, Optional,
-            plain("blkio.throttle.write_iops_device", Throttles), plain("io.max", Nested)),
-        oci("hugepageLimits", asked::huge_pages, Optional,
-            plain("hugetlb.*.limit_in_bytes", Bytes), plain("hugetlb.*.max", Bytes)),
-        oci("network.classID", asked::class_id, Optional, plain("net_cls.classid", Number), None),
-        oci("rdma", asked::rdma, Optional, plain("rdma.max", Nested), plain("rdma.max", Nested)),
-    ]
-};

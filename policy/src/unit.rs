@@ -7,7 +7,7 @@ use crate::bandwidth::{Bandwidth, PERIOD_SINCE};
 use crate::cpu_list::CpuList;
 use crate::limit::Limit;
 use crate::node::Node;
-use crate::table::Reload;
+use crate::table::{Reload, Role, TASKS_PROPERTY};
 use crate::value::{DEFAULT_ENTRY, Format, MAX, Value};
 
 pub const QUOTA_PERIOD: &str = "CPUQuotaPeriodUSec";
@@ -52,9 +52,7 @@ impl Unit {
                 None
             }
             Reload::Untouched => None,
-            Reload::Reset { .. }
-                if limit.name == "memory.oom.group" && self.is_set("OOMPolicy") =>
-            {
+            Reload::Reset { .. } if limit.role == Role::OomGroup && self.is_set("OOMPolicy") => {
                 Some(Value::Number(1))
             }
             Reload::Reset { to, .. } => Some(Value::Number(to)),
@@ -62,7 +60,7 @@ impl Unit {
                 match self.settings.get(self.deciding(name)) {
                     Some(Setting::Relative) => return Rewrite::Unknown,
                     // The manager's default applies, which the unit's files do not show.
-                    None if name == "TasksMax" => return Rewrite::Unknown,
+                    None if name == TASKS_PROPERTY => return Rewrite::Unknown,
                     Some(Setting::Cpus(list)) => Some(Value::Cpus(list.clone())),
                     _ => self.convert(limit, self.amount(name).unwrap_or(default), node),
                 }
@@ -80,9 +78,26 @@ impl Unit {
         }
     }
 
-    /// The properties with which this unit would keep the limit, if there are any.
+    /// Whether what systemd writes to the file meets the limit, though perhaps rounded up.
+    pub fn meets(&self, limit: &Limit, node: &Node) -> bool {
+        matches!(self.rewrite(limit, node), Rewrite::To(value) if limit.is_met_by(&value))
+            || self.keeps(limit, node)
+    }
+
+    /// Whether the unit has a setting for the file, or leaves it to systemd's default.
+    pub fn has_setting_for(&self, limit: &Limit) -> bool {
+        self.property_of(limit).is_some_and(|property| self.settings.contains_key(property))
+    }
+
+    /// The property that systemd writes the file from.
+    pub fn property_of(&self, limit: &Limit) -> Option<&'static str> {
+        limit.file.property_name().map(|name| self.deciding(name))
+    }
+
+    /// The properties with which this unit would keep the limit, if there are any. A CPU pair that
+    /// it cannot keep exactly is rounded up, so that a reload never takes CPU time away.
     pub fn properties_for(&self, limit: &Limit, node: &Node) -> Option<Vec<Property>> {
-        let Reload::Property { name, .. } = limit.file.reload else { return None };
+        let name = limit.file.property_name()?;
         let number = |number| vec![(name, Setting::Number(number))];
         let properties = match &limit.value {
             Value::Cpus(list) => vec![(name, Setting::Cpus(list.clone()))],
@@ -91,15 +106,15 @@ impl Unit {
                     .systemd
                     .at_least(PERIOD_SINCE)
                     .then_some((QUOTA_PERIOD, Setting::Number(pair.period)));
-                number(pair.kept_as(node.systemd)?).into_iter().chain(period).collect()
+                number(pair.unit_rate(node.systemd)?).into_iter().chain(period).collect()
             }
-            Value::Number(idle) if limit.name == "cpu.idle" => {
+            Value::Number(idle) if limit.role == Role::CpuIdle => {
                 number(if *idle == 1 { 0 } else { 100 })
             }
             Value::Number(amount) => number(*amount),
             Value::Entries(entries) => {
                 let weight = *entries.get(DEFAULT_ENTRY)?;
-                let weight = if is_bfq(limit) && weight > 100 {
+                let weight = if limit.role == Role::BfqWeight && weight > 100 {
                     (weight - 100).checked_mul(11)?.checked_add(100)?
                 } else {
                     weight
@@ -108,7 +123,20 @@ impl Unit {
                 number(Some(weight).filter(|weight| range.contains(weight))?)
             }
         };
-        self.with(&properties).keeps(limit, node).then_some(properties)
+        let updated = self.with(&properties);
+        let helps =
+            updated.keeps(limit, node) || (updated.meets(limit, node) && !self.meets(limit, node));
+        helps.then_some(properties)
+    }
+
+    /// Fills in the manager's `DefaultTasksMax`, which applies to every unit but a slice.
+    #[must_use]
+    pub fn with_defaults(mut self, name: &str, default_tasks_max: Option<u64>) -> Self {
+        if let Some(default) = if name.ends_with(".slice") { Some(MAX) } else { default_tasks_max }
+        {
+            self.settings.entry(TASKS_PROPERTY).or_insert(Setting::Number(default));
+        }
+        self
     }
 
     #[must_use]
@@ -132,13 +160,9 @@ impl Unit {
     }
 
     fn drop_ins_of(&self, limit: &Limit) -> impl Iterator<Item = (&'static str, &str)> {
-        let own = if let Reload::Property { name, .. } = limit.file.reload {
-            Some(self.deciding(name))
-        } else {
-            None
-        };
         let period = (limit.file.format == Format::Bandwidth).then_some(QUOTA_PERIOD);
-        own.into_iter()
+        self.property_of(limit)
+            .into_iter()
             .chain(period)
             .filter_map(|property| Some((property, self.drop_ins.get(property)?.as_str())))
     }
@@ -155,7 +179,8 @@ impl Unit {
             || self.settings.get(property) == Some(&Setting::Relative)
     }
 
-    /// A v2 property outranks its v1 twin on either hierarchy.
+    /// Where a unit has both a v1 property and its v2 counterpart, systemd uses the latter, on
+    /// either hierarchy.
     fn deciding(&self, property: &'static str) -> &'static str {
         let v2_memory = ["MemoryMax", "MemoryHigh", "MemoryLow", "MemoryMin"];
         match property {
@@ -171,7 +196,7 @@ impl Unit {
         }
     }
 
-    /// A property's number, converted from its twin where that decides.
+    /// A property's number, converted from its v2 counterpart where that decides.
     fn amount(&self, property: &'static str) -> Option<u64> {
         let number = self.number(self.deciding(property))?;
         Some(match (property, self.deciding(property)) {
@@ -189,20 +214,19 @@ impl Unit {
                     self.number(QUOTA_PERIOD).filter(|_| node.systemd.at_least(PERIOD_SINCE));
                 Value::Bandwidth(Bandwidth::of_unit(amount, period))
             }
+            // systemd squeezes weights above 100 into the BFQ scheduler's range, which ends at 1000.
             Format::Weights => {
-                let weight =
-                    if is_bfq(limit) && amount > 100 { 100 + (amount - 100) / 11 } else { amount };
+                let weight = if limit.role == Role::BfqWeight && amount > 100 {
+                    100 + (amount - 100) / 11
+                } else {
+                    amount
+                };
                 Value::Entries([(DEFAULT_ENTRY.to_owned(), weight)].into())
             }
             // A weight of zero stands for idle, and then no weight is written.
-            _ if limit.name == "cpu.idle" => Value::Number(u64::from(amount == 0)),
-            _ if limit.name == "cpu.weight" && amount == 0 => return None,
+            _ if limit.role == Role::CpuIdle => Value::Number(u64::from(amount == 0)),
+            _ if limit.role == Role::CpuWeight && amount == 0 => return None,
             _ => Value::Number(amount),
         })
     }
-}
-
-/// systemd squeezes weights above 100 into the BFQ scheduler's range, which ends at 1000.
-fn is_bfq(limit: &Limit) -> bool {
-    limit.name.contains(".bfq.")
 }

@@ -3,25 +3,13 @@
 use crate::bandwidth::UNLIMITED;
 use crate::cpu_list::CpuList;
 use crate::systemd_syntax::{assignments, boolean, percentage, size, time_span};
+use crate::table::{self, QUOTA_PROPERTY, TASKS_PROPERTY};
 use crate::unit::{QUOTA_PERIOD, Setting, Unit};
-use crate::value::MAX;
+use crate::value::{Format, MAX};
 
-const SIZES: [&str; 7] = [
-    "MemoryMax",
-    "MemoryHigh",
-    "MemoryLow",
-    "MemoryMin",
-    "MemorySwapMax",
-    "MemoryZSwapMax",
-    "MemoryLimit",
-];
-const COUNTS: [&str; 5] = ["CPUWeight", "CPUShares", "IOWeight", "BlockIOWeight", "TasksMax"];
-const CPU_LISTS: [&str; 2] = ["AllowedCPUs", "AllowedMemoryNodes"];
-
-/// Every property that bears on a file of the table.
+/// Every property that bears on a file of the table: its own, and three that modify another.
 pub fn properties() -> impl Iterator<Item = &'static str> {
-    let others = ["CPUQuotaPerSecUSec", QUOTA_PERIOD, "IOAccounting", "OOMPolicy"];
-    SIZES.into_iter().chain(COUNTS).chain(CPU_LISTS).chain(others)
+    table::properties().map(|(name, _)| name).chain([QUOTA_PERIOD, "IOAccounting", "OOMPolicy"])
 }
 
 /// The names of the drop-in directories of a unit, the most specific first, but for its type's.
@@ -35,11 +23,11 @@ pub fn drop_in_directories(unit: &str) -> Vec<String> {
 }
 
 impl Unit {
-    /// Adds the next file. `foreign` is false for those that systemd wrote from calls on the bus.
-    pub fn read(&mut self, path: &str, text: &str, foreign: bool) {
+    /// Adds the next file. `is_administrators` is false for those that systemd wrote itself.
+    pub fn read(&mut self, path: &str, text: &str, is_administrators: bool) {
         for line in assignments(text)
             .into_iter()
-            .filter(|line| matches!(line.section.as_str(), "Scope" | "Slice"))
+            .filter(|line| matches!(line.section.as_str(), "Scope" | "Slice" | "Service"))
         {
             match (line.key.as_str(), line.value.as_str()) {
                 ("DevicePolicy", policy) => policy.clone_into(&mut self.device_policy),
@@ -55,16 +43,16 @@ impl Unit {
                         names.split_whitespace().map(|name| (name.to_owned(), path.to_owned())),
                     );
                 }
-                (key, value) => self.assign(key, value, Some(path).filter(|_| foreign)),
+                (key, value) => self.assign(key, value, Some(path).filter(|_| is_administrators)),
             }
         }
     }
 
     fn assign(&mut self, key: &str, value: &str, drop_in: Option<&str>) {
         let key = match key {
-            "CPUQuota" => "CPUQuotaPerSecUSec",
+            "CPUQuota" => QUOTA_PROPERTY,
             "CPUQuotaPeriodSec" => QUOTA_PERIOD,
-            "CPUQuotaPerSecUSec" | QUOTA_PERIOD => return,
+            QUOTA_PROPERTY | QUOTA_PERIOD => return,
             other => other,
         };
         let Some(property) = properties().find(|property| *property == key) else { return };
@@ -83,7 +71,8 @@ impl Unit {
     }
 
     fn parse(&self, property: &str, value: &str) -> Option<Setting> {
-        if CPU_LISTS.contains(&property) {
+        let format = table::properties().find(|(name, _)| *name == property).map(|row| row.1);
+        if format == Some(Format::CpuList) {
             let list = CpuList::parse(value)?;
             let earlier = if let Some(Setting::Cpus(earlier)) = self.settings.get(property) {
                 earlier
@@ -93,16 +82,16 @@ impl Unit {
             return Some(Setting::Cpus(list.union(earlier)));
         }
         Some(Setting::Number(match (property, value) {
-            ("CPUQuotaPerSecUSec", _) => {
+            (QUOTA_PROPERTY, _) => {
                 percentage(value).filter(|&share| share != 0 && share != UNLIMITED)?
             }
             (QUOTA_PERIOD, _) => time_span(value)?,
             ("IOAccounting", _) => boolean(value)?.into(),
             ("OOMPolicy", _) => (value == "kill").into(),
             ("CPUWeight", "idle") => 0,
-            ("TasksMax", "infinity") => MAX,
+            (TASKS_PROPERTY, "infinity") => MAX,
             _ if percentage(value).is_some() => return Some(Setting::Relative),
-            _ if SIZES.contains(&property) => size(value)?,
+            _ if format == Some(Format::Bytes) => size(value)?,
             _ => value.parse().ok()?,
         }))
     }

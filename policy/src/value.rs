@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::bandwidth::Bandwidth;
 use crate::cpu_list::CpuList;
 
@@ -11,7 +13,8 @@ pub const MAX: u64 = u64::MAX;
 /// The entry of a weight file that holds for every device.
 pub const DEFAULT_ENTRY: &str = "default";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Value {
     Number(u64),
     Bandwidth(Bandwidth),
@@ -136,7 +139,7 @@ impl Value {
         }
     }
 
-    /// Whether `self`, as an upper bound, allows less than `other`.
+    /// Whether `self`, as an upper limit, allows less than `other`.
     pub fn is_below(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Number(this), Self::Number(that)) => this < that,
@@ -152,6 +155,12 @@ impl Value {
 
     pub fn bandwidth(&self) -> Option<Bandwidth> {
         if let Self::Bandwidth(bandwidth) = self { Some(*bandwidth) } else { None }
+    }
+}
+
+impl From<u64> for Value {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
     }
 }
 
@@ -178,7 +187,8 @@ impl fmt::Display for Value {
     }
 }
 
-/// The kernel takes a leading zero for octal in some files and not in others, so that is unread.
+/// The kernel takes a leading zero for octal in some files and not in others, so such a number
+/// counts as unreadable.
 fn number(text: &str) -> Option<u64> {
     match text {
         "max" | "-1" => Some(MAX),

@@ -107,7 +107,7 @@ impl Judge {
         Self { config, notes: Vec::new() }
     }
 
-    /// A judge with notes of its own, that mends where this one would refuse.
+    /// A judge with notes of its own, which repairs where this one is set to refuse.
     #[must_use]
     pub fn lenient(&self) -> Self {
         let mut config = self.config.clone();
@@ -115,12 +115,33 @@ impl Judge {
         Self::new(config)
     }
 
-    /// The notes, without the repairs of a request that was then refused: those were never made.
+    /// The notes. If the request was refused, its repairs were never made, and are left out.
     pub fn into_notes(mut self) -> Vec<Note> {
         if self.notes.iter().any(|note| note.action == Outcome::Refused) {
-            self.notes.retain(|note| note.action != Outcome::Repaired);
+            self.forget_repairs();
         }
         self.notes
+    }
+
+    /// Takes back the repairs noted so far, because the request that carried them failed.
+    pub fn forget_repairs(&mut self) {
+        self.notes.retain(|note| note.action != Outcome::Repaired);
+    }
+
+    /// Takes back one rule's repairs, which could not be completed or checked, and notes why.
+    pub fn repairs_failed(&mut self, rule: Rule, message: &str) {
+        self.notes.retain(|note| note.action != Outcome::Repaired || note.finding.id != rule.id());
+        self.unknown(rule, message);
+    }
+
+    /// Takes back a refusal that turned out to have no object.
+    pub fn forget_refusal(&mut self) {
+        self.notes.retain(|note| note.action != Outcome::Refused);
+    }
+
+    /// The ids of the findings that the operator has accepted.
+    pub fn ignored(&self) -> &[String] {
+        &self.config.ignore
     }
 
     pub fn checks(&self, rule: Rule) -> bool {
@@ -131,12 +152,12 @@ impl Judge {
         self.config.action(rule).enforces()
     }
 
-    /// Whether the rule is set to mend what it can.
+    /// Whether the rule is set to repair what it can.
     pub fn repairs(&self, rule: Rule) -> bool {
         self.config.action(rule) == Action::Repair
     }
 
-    /// Whether the rule is set to refuse rather than mend, or would be outside audit mode.
+    /// Whether the rule is set to refuse rather than repair, or would be outside audit mode.
     pub fn is_strict(&self, rule: Rule) -> bool {
         self.config.configured(rule) == Action::Refuse
     }
@@ -161,12 +182,13 @@ impl Judge {
         enforces
     }
 
-    /// A repair that the pod's first container got, and so this one does, whatever is set now.
+    /// Notes a repair that the pod's first container got. This one gets it too, whatever the
+    /// configuration says by now.
     pub fn inherited(&mut self, fault: Fault, repair: &str) {
         self.note(&fault, Outcome::Repaired, Some(repair));
     }
 
-    /// A fault with no repair.
+    /// A fault with no repair. Refuses, unless the rule only audits.
     pub fn fatal(&mut self, fault: Fault) -> Result<(), RuleRefusal> {
         let enforces = self.enforces(fault.rule);
         self.note(&fault, if enforces { Outcome::Refused } else { Outcome::WouldRefuse }, None);

@@ -10,7 +10,6 @@ mod container;
 mod deadline;
 pub mod error;
 mod events;
-mod guard;
 pub mod launch;
 mod logging;
 pub mod metrics;

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use cgward_policy::finding::Status;
 
 use super::label::Handler;
-use super::mend::Outcomes;
+use super::repairer::Outcomes;
 use super::scan::Scan;
 
 struct Family {

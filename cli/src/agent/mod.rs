@@ -2,11 +2,10 @@
 
 mod changes;
 mod label;
-mod mend;
 mod metrics;
 pub mod on_host;
 mod reloads;
-mod restraint;
+mod repairer;
 mod scan;
 mod serve;
 mod shims;
@@ -25,13 +24,13 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use self::changes::Changes;
-use self::mend::Mender;
+use self::repairer::Repairer;
 use self::scan::{Scan, Scanner};
 use self::serve::Page;
-use crate::Global;
 use crate::exit::{Exit, Misuse};
 use crate::options::Target;
 use crate::report::{Format, Report, note, print};
+use crate::{Global, drift};
 
 /// Reloads come in bursts, and systemd rewrites files for a moment after each.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -50,7 +49,7 @@ pub struct Args {
     /// Scan once, print the metrics unless --textfile takes them, and exit as `doctor` does
     #[arg(long)]
     once: bool,
-    /// Mend drifted containers, as `cgward fix --container` does
+    /// Repair drifted containers, as `cgward fix --container` does
     #[arg(long, conflicts_with = "sysroot")]
     repair: bool,
     /// Repair at most this many containers in any minute
@@ -93,22 +92,31 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
         tokio::spawn(reloads::count(reloaded.clone()));
     }
     let interval = Duration::from_secs(args.interval);
-    let mut mender = args.repair.then(|| Mender::new(args.max_repairs, interval));
+    let mut repairer = args.repair.then(|| Repairer::new(args.max_repairs, interval));
     let mut publisher = Publisher { args: &args, page, last_good: None };
     let mut changes = Changes::default();
     loop {
         let started = Instant::now();
         reloads.mark_unchanged();
+        // Even without --repair: this only finishes what cgward itself began.
+        let is_live = args.target.sysroot.is_none();
+        let recovered = if is_live { drift::repair::recover(false).await } else { Vec::new() };
         let mut scan = tokio::select! {
             () = &mut stop => return Ok(if args.once { Exit::Unknown } else { Exit::Healthy }),
             scan = scanner.scan() => scan,
         };
-        if let Some(mender) = &mut mender {
-            // No signal interrupts this: half a repair leaves limits reset, or a container frozen.
-            let reloads = *reloads.borrow();
-            mender.mend(&mut scan, global, reloads).await;
+        for finding in recovered {
+            match finding.status {
+                Status::Pass => note(&changes::line(&finding)),
+                _ => scan.node.push(finding),
+            }
         }
-        let failure = publisher.publish(&mut scan, mender.as_ref()).err();
+        if let Some(repairer) = &mut repairer {
+            // `stop` must not cancel this: half a repair leaves limits reset, or a container frozen.
+            let reloads = *reloads.borrow();
+            repairer.repair(&mut scan, global, reloads).await;
+        }
+        let failure = publisher.publish(&mut scan, repairer.as_ref()).err();
         if args.once {
             return failure.map_or_else(|| publisher.conclude(&scan, global), Err);
         }
@@ -133,7 +141,7 @@ struct Publisher<'a> {
 
 impl Publisher<'_> {
     /// Fails only if the textfile cannot be written.
-    fn publish(&mut self, scan: &mut Scan, mender: Option<&Mender>) -> Result<()> {
+    fn publish(&mut self, scan: &mut Scan, repairer: Option<&Repairer>) -> Result<()> {
         let (args, now) = (self.args, SystemTime::now());
         let mut good_until = self.page.borrow().good_until;
         if scan.is_good() {
@@ -142,7 +150,7 @@ impl Publisher<'_> {
         if let Err(error) = label::update(&args.features_dir, scan.handler, now + args.validity()) {
             scan.node.push(trouble("node-label", &error));
         }
-        let metrics = metrics::render(scan, mender.map(Mender::outcomes), self.last_good);
+        let metrics = metrics::render(scan, repairer.map(Repairer::outcomes), self.last_good);
         self.page.send_replace(Page { metrics: metrics.as_str().into(), good_until });
         let Some(path) = &args.textfile else { return Ok(()) };
         write_atomic(path, metrics.as_bytes(), 0o644, Persistence::Volatile)

@@ -2,11 +2,11 @@
 
 use cgward_host::config::CONFIG_PATH;
 use cgward_node::Node;
+use cgward_policy::drift::DriftId;
 use cgward_policy::finding::{Finding, Status};
 
 use super::findings::*;
 use super::{controllers, driver, files, handlers, leftovers, period, shutdown, versions};
-use crate::drift::findings::FINDING_IDS;
 
 #[derive(Debug)]
 pub struct Check {
@@ -59,8 +59,10 @@ pub fn examine(node: &Node) -> Vec<Finding> {
 /// Checks cgward's own configuration. It is in this file because it needs every check's id.
 fn own_config(node: &Node) -> CheckResult {
     let config = node.own_config.as_ref().map_err(of_problem)?;
-    let is_known =
-        |id: &str| CHECKS.iter().any(|check| check.id == id) || FINDING_IDS.contains(&id);
+    let is_known = |id: &str| {
+        CHECKS.iter().any(|check| check.id == id)
+            || DriftId::ALL.iter().any(|drift| drift.name() == id)
+    };
     let unknown_ids = config.ignore.iter().filter(|id| !is_known(id)).map(|id| {
         finding(Status::Warn, format!("ignore names {id:?}, which is no finding's id"))
             .with_file(CONFIG_PATH)

@@ -1,27 +1,17 @@
-//! Puts what was seen of a container into words.
+//! Puts what was observed of a container into words.
 
+use cgward_guard::container::{ObservedContainer, Placement};
+use cgward_guard::observe::Observation;
 use cgward_policy::devices::list;
-use cgward_policy::drift::{After, Problem, Row};
+use cgward_policy::drift::{DriftId, Problem, Row, compare};
 use cgward_policy::finding::{Finding, Status, Subject};
+use cgward_policy::limit;
+use cgward_policy::reconcile::DEVICES;
+use cgward_policy::snapshot::AfterReload;
 use cgward_policy::value::Value;
 use serde::Serialize;
 
-use super::observe::Seen;
 use crate::report::Reported;
-
-pub const FINDING_IDS: [&str; 11] = [
-    "outside-pod",
-    "limit-lost",
-    "reload-changes",
-    "unit-stale",
-    "device-revoked",
-    "unit-cannot-hold",
-    "drop-in-override",
-    "controller-disabled",
-    "ancestor-tighter",
-    "drift-unknown",
-    "limit-held",
-];
 
 const FIX: &str = "run `cgward fix --container ID`, or `cgward fix --all`";
 
@@ -36,6 +26,9 @@ pub struct Drift {
     pub unit: Option<String>,
     pub kernel: Option<String>,
     pub after_reload: Option<String>,
+    /// Whether `cgward fix` can repair it.
+    #[serde(skip)]
+    pub is_repairable: bool,
 }
 
 impl Reported for Drift {
@@ -58,20 +51,16 @@ impl Drift {
             unit: None,
             kernel: None,
             after_reload: None,
+            is_repairable: false,
         }
     }
 
     pub fn unknown(message: String) -> Self {
-        Self::new(Finding::new("drift-unknown", Status::Unknown, message))
+        Self::new(Finding::new(DriftId::Unknown.name(), Status::Unknown, message))
     }
 
     fn on(resource: &str, finding: Finding) -> Self {
         Self { resource: Some(resource.to_owned()), ..Self::new(finding) }
-    }
-
-    /// Whether `cgward fix` can mend it.
-    pub fn is_repairable(&self) -> bool {
-        self.finding.remedy.as_deref() == Some(FIX)
     }
 
     #[must_use]
@@ -85,122 +74,161 @@ impl Drift {
 }
 
 /// Every file's row, those that agree too, and whatever else is wrong.
-pub fn findings(seen: &Seen) -> Vec<Drift> {
-    let outside = seen.outside.iter().map(|(expected, found)| {
-        let finding = Finding::new("outside-pod", Status::Fail, "it runs outside its pod's cgroup, so the pod's limits do not bind it")
-            .with_remedy("give the handler the kubelet's cgroup driver, or use the cgward handler; then recreate the pod");
-        let found = Some(found.clone());
-        Drift { asked: Some(expected.clone()), kernel: found.clone(), after_reload: found, ..Drift::on("cgroup", finding) }
-    });
-    let tighter = seen.tighter.iter().map(|(asked, path, value)| {
-        let finding = Finding::new(
-            "ancestor-tighter",
-            Status::Warn,
-            format!("the ancestor {path} allows only {value}"),
-        )
-        .with_remedy("raise that ancestor's limit, or lower the container's");
-        let own = cgward_policy::limit::find(&seen.sighting.kernel, &asked.name)
-            .map(|held| held.value.to_string());
+pub fn findings(container: &ObservedContainer) -> Vec<Drift> {
+    let limits = container.limits.iter().flat_map(of_limits);
+    of_placement(&container.placement).into_iter().chain(limits).collect()
+}
+
+fn of_placement(placement: &Placement) -> Option<Drift> {
+    Some(match placement {
+        Placement::AsAsked => return None,
+        Placement::Outside { expected, found } => {
+            let message =
+                "it runs outside the cgroup that its spec names, so its pod's limits may not apply";
+            let remedy = "give the handler the kubelet's cgroup driver, or use the cgward handler, \
+                or stop whatever moves the process; then recreate the pod";
+            let finding = Finding::new(DriftId::OutsidePod.name(), Status::Fail, message);
+            Drift {
+                asked: Some(expected.clone()),
+                kernel: Some(found.clone()),
+                after_reload: Some(found.clone()),
+                ..Drift::on("cgroup", finding.with_remedy(remedy))
+            }
+        }
+        Placement::Unproven { found } => Drift::unknown(format!(
+            "its spec names no cgroup of its own, and others may share {found}, so its limits are not checked"
+        )),
+        Placement::Sandboxed(runtime) => {
+            let message =
+                format!("it runs in a sandbox of {runtime}, and has no cgroup of its own to check");
+            Drift::on(
+                "cgroup",
+                Finding::new(DriftId::SandboxedRuntime.name(), Status::Skip, message),
+            )
+        }
+    })
+}
+
+fn of_limits(observation: &Observation) -> Vec<Drift> {
+    let Observation { wanted, snapshot, tighter_ancestors, .. } = observation;
+    let tighter = tighter_ancestors.iter().map(|tighter| {
+        let message = format!("the ancestor {} allows only {}", tighter.path, tighter.allows);
+        let finding = Finding::new(DriftId::AncestorTighter.name(), Status::Warn, message)
+            .with_remedy("raise that ancestor's limit, or lower the container's");
+        let own = limit::find(&snapshot.kernel, &tighter.asked.name);
+        let own = own.map(|held| held.value.to_string());
         Drift {
-            asked: Some(asked.value.to_string()),
+            asked: Some(tighter.asked.value.to_string()),
             kernel: own.clone(),
             after_reload: own,
-            ..Drift::on(&asked.name, finding)
+            ..Drift::on(&tighter.asked.name, finding)
         }
     });
-    let devices = (!seen.devices_at_risk.is_empty()).then(|| {
+    let devices = (!snapshot.devices_at_risk.is_empty()).then(|| {
         let message = "the next reload revokes these devices, which the unit does not list";
-        let finding = Finding::new("device-revoked", Status::Fail, message).with_remedy(FIX);
-        Drift { kernel: Some(list(&seen.devices_at_risk)), ..Drift::on("devices", finding) }
+        let finding = Finding::new(DriftId::DeviceRevoked.name(), Status::Fail, message);
+        Drift {
+            kernel: Some(list(&snapshot.devices_at_risk)),
+            is_repairable: true,
+            ..Drift::on(DEVICES, finding.with_remedy(FIX))
+        }
     });
-    let rows = seen.sighting.rows();
-    let gaps = seen.gaps.iter().cloned().map(Drift::unknown);
-    outside.chain(rows.iter().flat_map(of_row)).chain(tighter).chain(devices).chain(gaps).collect()
+    let gaps = observation.unknowns().map(Drift::unknown);
+    compare(wanted, snapshot)
+        .iter()
+        .flat_map(of_row)
+        .chain(tighter)
+        .chain(devices)
+        .chain(gaps)
+        .collect()
 }
 
 /// One finding for each file: a CPU pair on v1 is two, and only one of them may be at fault.
 fn of_row(row: &Row<'_>) -> Vec<Drift> {
-    let after = if let After::Holds(value) = &row.after { Some(value) } else { None };
-    let names = row.limit.contents(&row.limit.value);
+    let after = if let AfterReload::Holds(value) = &row.after_reload { Some(value) } else { None };
+    let names = row.file.contents(&row.file.value);
     let drifts = names.iter().enumerate().map(|(part, (name, _))| {
-        let text =
-            |value: Option<&Value>| Some(row.limit.contents(value?).into_iter().nth(part)?.1);
+        let text = |value: Option<&Value>| Some(row.file.contents(value?).into_iter().nth(part)?.1);
         Drift {
             asked: text(row.asked.map(|asked| &asked.value)),
             unit: text(row.unit.as_ref()),
             kernel: text(row.kernel),
-            after_reload: if row.after == After::Unknown {
+            after_reload: if row.after_reload == AfterReload::Unknown {
                 Some("unknown".to_owned())
             } else {
                 text(after)
             },
+            is_repairable: is_repairable(row),
             ..Drift::on(name, finding(row))
         }
     });
     let agrees = |drift: &Drift| {
-        let lost = row.problem == Some(Problem::Lost);
+        let lost = row.problem.as_ref().is_some_and(|problem| problem.id() == DriftId::LimitLost);
         drift.kernel == drift.after_reload
             && (drift.unit.is_none() || drift.unit == drift.kernel)
             && (!lost || drift.asked == drift.kernel)
     };
     let mut drifts: Vec<Drift> = drifts.collect();
     if !drifts.iter().all(agrees) {
-        drifts.iter_mut().filter(|drift| agrees(drift)).for_each(|drift| drift.finding = held());
+        drifts
+            .iter_mut()
+            .filter(|drift| agrees(drift))
+            .for_each(|drift| (drift.finding, drift.is_repairable) = (held(), false));
     }
     drifts
 }
 
 fn held() -> Finding {
-    Finding::new("limit-held", Status::Pass, "it holds, and will after a reload")
+    Finding::new(DriftId::LimitHeld.name(), Status::Pass, "it holds, and will after a reload")
+}
+
+fn is_repairable(row: &Row<'_>) -> bool {
+    row.kernel.is_some()
+        && matches!(row.problem, Some(Problem::Lost | Problem::ReloadChanges | Problem::UnitStale))
 }
 
 fn finding(row: &Row<'_>) -> Finding {
-    let status = match row.after {
-        After::Unknown if row.problem != Some(Problem::Lost) => Status::Unknown,
-        _ if row.is_harmless() => Status::Warn,
+    let Some(problem) = &row.problem else { return held() };
+    let status = match (problem, &row.after_reload) {
+        (Problem::Lost, _) => Status::Fail,
+        (Problem::LostOrResized, _) | (_, AfterReload::Unknown) => Status::Unknown,
+        _ if row.is_harmless => Status::Warn,
         _ => Status::Fail,
     };
-    let finding =
-        |id, message: &str, remedy: &str| Finding::new(id, status, message).with_remedy(remedy);
-    match &row.problem {
-        None => held(),
-        Some(Problem::Lost) if row.kernel.is_none() => finding(
-            "limit-lost",
+    let (message, remedy) = match problem {
+        Problem::Lost if row.kernel.is_none() => (
             "the file is missing, so nothing enforces this",
             "`cgward doctor` names what withholds a controller",
         ),
-        Some(Problem::Lost) => {
-            finding("limit-lost", "the kernel does not hold what was asked", FIX)
-        }
-        Some(Problem::Disabled(file)) => {
-            let message =
-                "a slice above has DisableControllers, so the next reload removes the file";
-            finding("controller-disabled", message, "remove that setting").with_file(file)
-        }
-        Some(Problem::DropIn(file)) => finding(
-            "drop-in-override",
-            "a drop-in decides this at each reload",
-            "remove that setting from the drop-in",
-        )
-        .with_file(file),
-        Some(Problem::Unholdable) => {
-            let remedy = "run the pod with the cgward handler, which writes it back";
-            finding(
-                "unit-cannot-hold",
-                "the next reload resets this, and no unit property can hold it",
-                remedy,
-            )
-        }
-        Some(Problem::Untold) => finding(
-            "reload-changes",
-            "the next reload changes this: the unit has another value",
-            FIX,
+        Problem::Lost => ("the kernel does not hold what was asked", FIX),
+        Problem::LostOrResized => (
+            "the kernel does not hold what was asked, or the task was updated and its runtime keeps no record of that",
+            "if nobody resized it, update the container to the value that it should have",
         ),
-        Some(Problem::Stale) => finding(
-            "unit-stale",
-            "systemd has another value in memory, and writes it at the next update",
-            FIX,
+        Problem::Unasked => (
+            "the container did not ask for this; another agent may own it, so cgward leaves it alone",
+            "find out what sets it, or add `limit-unasked` to `ignore`",
         ),
+        Problem::Disabled(_) => (
+            "a slice above has DisableControllers, so the next reload removes the file",
+            "remove that setting",
+        ),
+        Problem::DropIn(_) => {
+            ("a drop-in decides this at each reload", "remove that setting from the drop-in")
+        }
+        Problem::UnitCannotHold => (
+            "the next reload resets this, and no unit property can hold it",
+            "run the pod with the cgward handler, which writes it back",
+        ),
+        Problem::ReloadChanges => ("the next reload changes this: the unit has another value", FIX),
+        Problem::UnitStale => {
+            ("systemd has another value in memory, and writes it at the next update", FIX)
+        }
+    };
+    let finding = Finding::new(problem.id().name(), status, message).with_remedy(remedy);
+    match problem {
+        Problem::Disabled(file) | Problem::DropIn(file) => finding.with_file(file),
+        _ => finding,
     }
 }
 
@@ -210,6 +238,6 @@ mod tests {
     fn the_manual_lists_each_id_and_no_other() {
         let (_, table) = include_str!("../../../docs/containers.md").split_once("| Id |").unwrap();
         let rows = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
-        assert_eq!(rows.collect::<Vec<_>>(), super::FINDING_IDS);
+        assert_eq!(rows.collect::<Vec<_>>(), super::DriftId::ALL.map(super::DriftId::name));
     }
 }

@@ -1,17 +1,17 @@
 //! `cgward drift`: what each running container asked for, has, and will have after a systemd reload.
 
 pub mod findings;
-pub mod observe;
 pub mod repair;
 mod table;
 
+use anyhow::Context;
+use cgward_guard::observe::Observer;
+use cgward_host::LiveHost;
 use cgward_host::config::{CONFIG_PATH, load};
 use cgward_policy::finding::Status;
-use cgward_policy::spec::Spec;
 use serde::Serialize;
 
 use self::findings::{Drift, findings};
-use self::observe::Observer;
 use crate::Global;
 use crate::exit::Exit;
 use crate::report::Report;
@@ -45,18 +45,19 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
 
 /// The findings on every file of every container, those that pass too.
 pub async fn scan(running: &Running) -> anyhow::Result<Vec<Drift>> {
-    let observer = Observer::new().await?;
+    let observer = observer().await?;
     let mut found = Vec::new();
     for task in &running.tasks {
-        let (drifts, subject) = match observer.see(running, task).await {
-            None => continue,
-            Some(Ok(seen)) => (findings(&seen), seen.subject),
-            Some(Err(error)) => (
-                vec![Drift::unknown(format!("{error:#}"))],
-                Spec::default().subject_in(&task.namespace, &task.id),
-            ),
+        let (subject, observed) = running.observe(&observer, task).await;
+        let drifts = match observed {
+            Ok(observed) => observed.iter().flat_map(findings).collect(),
+            Err(error) => vec![Drift::unknown(format!("{error:#}"))],
         };
         found.extend(drifts.into_iter().map(|drift| drift.of(&task.id, &subject)));
     }
     Ok(found)
+}
+
+pub async fn observer() -> anyhow::Result<Observer<'static>> {
+    Observer::new(&LiveHost::TOOL).await.context("cannot see this node's cgroups")
 }

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use cgward_host::ancestry;
-use cgward_host::cgroup::Mounts;
-use cgward_host::config::{CONFIG_PATH, load};
+use cgward_guard::ancestry;
+use cgward_host::config::load;
+use cgward_host::{Host, LiveHost};
 use cgward_policy::finding::{Finding, one_line};
 use cgward_policy::node::{Ancestry, Node, Systemd};
 use cgward_policy::path::form_of;
@@ -66,14 +66,14 @@ impl Args {
         Some(Node::new(self.cgroup.unwrap_or(usual), systemd))
     }
 
-    /// A broken file of the node's makes the shim audit, and so this too.
+    /// If the node's own file is broken the shim only audits, so the plan does too.
     fn judge(&self) -> Result<Judge, Misuse> {
         match &self.config {
             Some(path) if !path.exists() => {
                 Err(Misuse(format!("{}: no such file", path.display())))
             }
             Some(path) => load(path).map(Judge::new).map_err(|error| Misuse(error.to_string())),
-            None => Ok(cgward_host::config::judge(CONFIG_PATH.as_ref())),
+            None => Ok(cgward_host::config::judge(&LiveHost::TOOL)),
         }
     }
 }
@@ -112,7 +112,7 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     let node = match described {
         Some(node) => node,
         // The shim runs as root, whoever asks about it.
-        None => Node { rootless: false, ..cgward_host::node::observe(true).await? },
+        None => Node { rootless: false, ..LiveHost::TOOL.describe(true).await? },
     };
     let suiting =
         form_of(&spec.cgroups_path, Driver::Cgroupfs).filter(|_| node.systemd != Systemd::Absent);
@@ -126,10 +126,12 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     let mut placement = Placement::unchecked(handler);
     let planned = place(&spec.cgroups_path, handler, None, &node, &mut judge).and_then(|placed| {
         placement = placed;
-        let mounts = Mounts::live().ok().filter(|_| described.is_none());
-        let ancestry = mounts.map_or_else(Ancestry::default, |mounts| {
-            ancestry::observe(mounts, placement.location.as_ref(), &resources, &node)
-        });
+        let ancestry = match described {
+            Some(_) => Ancestry::default(),
+            None => {
+                ancestry::observe(&LiveHost::TOOL, placement.location.as_ref(), &resources, &node)
+            }
+        };
         ContainerPlan::for_create(
             &resources,
             &spec.annotated_properties,

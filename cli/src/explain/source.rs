@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use cgward_host::bundle_state::BundleState;
-use cgward_host::files::read_limited;
+use cgward_host::files::{LiveFiles, read_limited};
 use cgward_policy::Driver;
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 
@@ -43,7 +43,9 @@ pub async fn find(name: &Path, global: &Global) -> Result<Source> {
 
 /// The shim rewrites a bundle's `config.json`, and keeps what was asked in its own file.
 fn in_bundle(bundle: Option<&Path>, spec: impl FnOnce() -> Result<Spec>) -> Result<Source> {
-    if let Some(state) = bundle.map(BundleState::load).transpose()?.flatten() {
+    if let Some(state) =
+        bundle.map(|bundle| BundleState::load(&LiveFiles, bundle)).transpose()?.flatten()
+    {
         return Ok(Source {
             spec: state.spec.clone(),
             handler: Some(state.handler_driver),

@@ -60,10 +60,16 @@ impl Args {
 }
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
-    let (mut findings, changes) = match args.container {
+    // First of all, since a container may be frozen until then.
+    let mut findings = match args.target.sysroot {
+        None => drift::repair::recover(args.dry_run).await,
+        Some(_) => Vec::new(),
+    };
+    let (of_node, changes) = match args.container {
         Some(_) => Default::default(),
         None => fix_node(&args, global).await?,
     };
+    findings.extend(of_node);
     if args.checks.is_empty() && !args.undo && args.target.sysroot.is_none() {
         findings.extend(mend_containers(&args, global).await?);
     }

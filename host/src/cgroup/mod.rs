@@ -1,11 +1,11 @@
-//! The one gateway to cgroup files.
+//! Where a cgroup and its files are.
 
 mod mounts;
 mod statistics;
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cgward_policy::CgroupVersion;
@@ -72,16 +72,14 @@ impl Cgroup {
     /// The cgroup above, or `None` at the root.
     pub fn parent(&self) -> Option<Self> {
         let at_root = self.places.iter().all(|(_, path)| path == "/");
-        (!at_root).then(|| {
-            self.map_paths(|path| path.get(..path.rfind('/').unwrap_or(0).max(1)).unwrap_or("/"))
-        })
+        (!at_root).then(|| self.map_paths(|path| path.get(..path.rfind('/').unwrap_or(0).max(1))))
     }
 
-    /// The cgroup whose paths are these parts of this one's.
-    pub fn map_paths(&self, cut: impl Fn(&str) -> &str) -> Self {
-        let places =
-            self.places.iter().map(|(mount, path)| (mount.clone(), cut(path).to_owned())).collect();
-        Self { version: self.version, places }
+    /// The cgroup whose paths are these parts of this one's. It is in no hierarchy for whose path
+    /// `cut` gives nothing, so no file of that hierarchy can be reached through it.
+    pub fn map_paths(&self, cut: impl Fn(&str) -> Option<&str>) -> Self {
+        let place = |(mount, path): &(Arc<Mount>, String)| Some((mount.clone(), cut(path)?.into()));
+        Self { version: self.version, places: self.places.iter().filter_map(place).collect() }
     }
 
     /// Where a control file is. The part of its name before the dot picks the hierarchy.
@@ -104,28 +102,18 @@ impl Cgroup {
         Ok(dir.join(name))
     }
 
+    /// Reads a file of this machine. Code that decides or repairs goes through a `Host` instead.
     pub fn read(&self, name: &str) -> io::Result<String> {
-        // Control files report no size, so start with room for most of them.
-        let mut text = String::with_capacity(256);
-        File::open(self.file(name)?)?.take(u64::MAX).read_to_string(&mut text)?;
-        Ok(text)
+        read_kernel_file(&self.file(name)?)
     }
+}
 
-    /// Writes in one call, as the kernel requires. An error names the file and the value.
-    pub fn write(&self, name: &str, value: &str) -> io::Result<()> {
-        let path = self.file(name)?;
-        let written =
-            File::options().write(true).truncate(true).open(&path).and_then(|mut file| {
-                // An empty write would not reach the kernel's handler.
-                file.write_all(format!("{value}\n").as_bytes())
-            });
-        written.map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("writing {value:?} to {}: {error}", path.display()),
-            )
-        })
-    }
+/// Reads a file of cgroupfs or `/proc`.
+pub(crate) fn read_kernel_file(path: &Path) -> io::Result<String> {
+    // Such files report no size, so start with room for most of them.
+    let mut text = String::with_capacity(256);
+    File::open(path)?.take(u64::MAX).read_to_string(&mut text)?;
+    Ok(text)
 }
 
 /// The controller list and path of each line of `/proc/PID/cgroup`. A path may hold colons.

@@ -58,7 +58,7 @@ impl Mounts {
     }
 
     /// The first mount of each v1 hierarchy. Stops there: a busy node has thousands of later mounts.
-    pub(super) fn legacy(membership: &str, mountinfo: impl BufRead) -> Self {
+    pub fn legacy(membership: &str, mountinfo: impl BufRead) -> Self {
         let mut wanted: Vec<&str> = super::memberships(membership)
             .map(|(controllers, _)| controllers)
             .filter(|controllers| !controllers.is_empty() && !controllers.starts_with("name="))

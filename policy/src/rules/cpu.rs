@@ -1,4 +1,4 @@
-//! `cpu-bandwidth`: a quota, period and burst that the kernel takes and systemd can be told.
+//! `cpu-bandwidth`: a quota, period and burst that both the kernel and systemd accept.
 
 use crate::bandwidth::{
     Bandwidth, DEFAULT_PERIOD, MAX_PERIOD, MAX_QUOTA, MIN_PERIOD, MIN_QUOTA, PERIOD_SINCE, scale,
@@ -39,8 +39,10 @@ pub fn bandwidth(
     if !pair.is_limited() {
         return Ok(pair);
     }
+    // If a v1 ancestor leaves no room for the rounding, the pair stays exact and is written back.
     if manager.is_some_and(|systemd| !systemd.at_least(PERIOD_SINCE))
         && pair.period != DEFAULT_PERIOD
+        && !pair.over_default_period().is_above(ceiling.map(|ceiling| ceiling.bandwidth))
     {
         let rescaled = pair.over_default_period();
         let wrong =

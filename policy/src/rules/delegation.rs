@@ -18,7 +18,7 @@ pub struct Enable {
     pub controllers: Vec<String>,
 }
 
-/// Beside processes the kernel still grants these, and runc then makes the container threaded.
+/// A cgroup that holds processes can still pass these on; runc then makes the container threaded.
 const THREADED: [&str; 2] = ["cpuset", "pids"];
 
 /// What to enable, from the root down. Under systemd that is nothing: a scope's `Delegate=yes`
@@ -31,12 +31,13 @@ pub fn delegate(
     judge: &mut Judge,
 ) -> Result<Vec<Enable>, RuleRefusal> {
     let mut needed = BTreeSet::new();
-    for limit in limits.iter().filter(|limit| !limit.is_vacuous() && !node.rootless) {
+    for limit in limits.iter().filter(|limit| !limit.asks_nothing() && !node.rootless) {
         let Some(fault) = withheld(limit, driver, node, ancestry) else {
             needed.insert(limit.controller());
             continue;
         };
-        // A slice's veto does not stop the runtime, so only a bound is worth the container.
+        // The runtime starts the container despite `DisableControllers=`, so there only a missing
+        // hard limit is worth a refusal.
         let runtime_fails = fault.file.is_none() && limit.kind == Kind::Weight;
         if limit.kind == Kind::HardLimit || runtime_fails {
             return judge.fatal(fault).map(|()| Vec::new());

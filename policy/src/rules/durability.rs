@@ -4,12 +4,12 @@ use crate::bandwidth::Bandwidth;
 use crate::config::Rule;
 use crate::limit::Limit;
 use crate::node::{Node, Systemd};
-use crate::table::{Kind, Reload};
 use crate::unit::{Property, Rewrite, Setting, Unit};
 use crate::value::Value;
 use crate::verdict::{Fault, Judge, RuleRefusal};
 
-/// The pair nearest to `pair` that a reload leaves alone.
+/// The nearest pair at or above `pair` that a reload leaves alone. If a v1 ancestor allows none,
+/// `pair` stays exact, and is written back after each reload.
 pub fn stable_bandwidth(
     pair: Bandwidth,
     systemd: Systemd,
@@ -50,45 +50,39 @@ pub fn initial_properties(
     let blank = Unit::default();
     let at_risk: Vec<Limit> = limits
         .iter()
-        .filter(|limit| is_unsent(limit) && !blank.keeps(limit, node))
+        .filter(|limit| limit.is_unsent() && !blank.keeps(limit, node))
         .cloned()
         .collect();
-    let review = review(&blank, &at_risk, node, false);
-    let number = |(name, setting): Property| {
+    let changes = unit_changes(&blank, &at_risk, node, false);
+    let number = |(_, (name, setting)): (String, Property)| {
         if let Setting::Number(number) = setting { Some((name, number)) } else { None }
     };
-    let properties: Vec<_> = review.tell.into_iter().filter_map(number).collect();
+    let properties: Vec<_> = changes.to_set.into_iter().filter_map(number).collect();
     if at_risk.is_empty() {
         return properties;
     }
-    let told = properties
+    let given = properties
         .iter()
         .map(|(name, number)| format!("give the unit {name}={}", Value::Number(*number)));
-    let kept =
-        review.unheld.iter().map(|limit| format!("write {} back after each reload", limit.name));
+    let written_back = changes
+        .cannot_keep
+        .iter()
+        .map(|limit| format!("write {} back after each reload", limit.name));
     let fault = Fault::new(
         Rule::Durability,
         describe(&at_risk),
         "systemd would reset that at its next reload",
         "",
     );
-    let go_ahead = judge.repair_always(fault, &told.chain(kept).collect::<Vec<_>>().join(", "));
-    // A property that systemd rejects would fail the create, so an old or unknown one is told later.
+    let go_ahead =
+        judge.repair_always(fault, &given.chain(written_back).collect::<Vec<_>>().join(", "));
+    // A property that systemd rejects would fail the create, so under an old or unknown systemd
+    // they are set afterwards.
     let safe = matches!(node.systemd, Systemd::Version(244..)) && !node.rootless;
     properties
         .into_iter()
         .filter(|(name, _)| go_ahead && safe && !annotated.iter().any(|own| own == name))
         .collect()
-}
-
-/// Whether runtimes write this to the file without telling the unit.
-pub fn is_unsent(limit: &Limit) -> bool {
-    match limit.file.reload {
-        Reload::Untouched => false,
-        Reload::Reset { .. } => true,
-        Reload::Property { name: "MemorySwapMax", .. } => limit.value == Value::Number(0),
-        Reload::Property { name, .. } => matches!(name, "IOWeight" | "MemoryZSwapMax"),
-    }
 }
 
 pub fn describe<'a>(limits: impl IntoIterator<Item = &'a Limit>) -> String {
@@ -99,46 +93,44 @@ pub fn describe<'a>(limits: impl IntoIterator<Item = &'a Limit>) -> String {
         .join(", ")
 }
 
-/// What a unit must be told to keep some limits, and which it cannot keep even then.
+/// The properties that a unit needs in order to keep some limits, and those that it cannot keep.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Review {
-    pub tell: Vec<Property>,
-    pub unheld: Vec<Limit>,
+pub struct UnitChanges {
+    /// With the name of the file that needs each.
+    pub to_set: Vec<(String, Property)>,
+    pub cannot_keep: Vec<Limit>,
 }
 
-/// Holds a unit's files against the limits. With `nested`, as under crun, the limits are in a
-/// sub-cgroup that systemd leaves alone, and the unit must only not be tighter.
-pub fn review(unit: &Unit, limits: &[Limit], node: &Node, nested: bool) -> Review {
+/// Compares a unit with the limits. With `nested`, as under crun, the limits are in a sub-cgroup
+/// that systemd leaves alone, and the unit must only not be tighter.
+pub fn unit_changes(unit: &Unit, limits: &[Limit], node: &Node, nested: bool) -> UnitChanges {
     let suits = |unit: &Unit, limit: &Limit| match unit.rewrite(limit, node) {
-        Rewrite::To(outer) if nested => !(is_upper_bound(limit) && outer.is_below(&limit.value)),
-        // As with systemd's default for `TasksMax`, which may well be the tighter.
-        Rewrite::Unknown if nested => !is_upper_bound(limit),
+        Rewrite::To(outer) if nested => !(limit.is_upper_limit() && outer.is_below(&limit.value)),
+        // An unknown value, such as systemd's default for `TasksMax`, may well be the tighter.
+        Rewrite::Unknown if nested => !limit.is_upper_limit(),
         _ => nested || unit.keeps(limit, node),
     };
-    let mut review = Review::default();
-    let mut told = unit.clone();
+    let mut changes = UnitChanges::default();
+    let mut updated = unit.clone();
     for (index, limit) in limits.iter().enumerate() {
-        if suits(&told, limit) {
+        if suits(&updated, limit) {
             continue;
         }
-        // Two files can share a property; the earlier has it.
-        let harmless = |properties: &Vec<Property>| {
-            let next = told.with(properties);
-            limits.iter().take(index).all(|earlier| suits(&next, earlier) || !suits(&told, earlier))
+        // Two files can share a property. The earlier one then keeps its value.
+        let spares_earlier = |properties: &Vec<Property>| {
+            let next = updated.with(properties);
+            let mut earlier = limits.iter().take(index);
+            earlier.all(|earlier| suits(&next, earlier) || !suits(&updated, earlier))
         };
-        if let Some(properties) = told.properties_for(limit, node).filter(harmless)
+        if let Some(properties) = updated.properties_for(limit, node).filter(spares_earlier)
             && unit.overriding_drop_in(limit).is_none()
         {
-            told = told.with(&properties);
-            review.tell.extend(properties);
+            updated = updated.with(&properties);
+            changes.to_set.extend(properties.into_iter().map(|each| (limit.name.clone(), each)));
         }
     }
-    review.unheld = limits.iter().filter(|limit| !suits(&told, limit)).cloned().collect();
-    review
-}
-
-pub fn is_upper_bound(limit: &Limit) -> bool {
-    limit.kind == Kind::HardLimit || limit.name.ends_with("swap.max")
+    changes.cannot_keep = limits.iter().filter(|limit| !suits(&updated, limit)).cloned().collect();
+    changes
 }
 
 /// Names the drop-in, if any, that will override a limit.

@@ -3,6 +3,7 @@
 use crate::CgroupVersion;
 use crate::config::Rule;
 use crate::limit::{Limit, number};
+use crate::table::Role;
 use crate::value::MAX;
 use crate::verdict::Fault;
 
@@ -21,19 +22,10 @@ pub struct Usage {
     pub node_free_swap: u64,
 }
 
-/// The files of the memory limit and of the swap limit.
-pub fn files(version: CgroupVersion) -> (&'static str, &'static str) {
-    match version {
-        CgroupVersion::V1 => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
-        CgroupVersion::V2 => ("memory.max", "memory.swap.max"),
-    }
-}
-
 /// The fault, if the limits lower the memory limit below what the container must keep.
 pub fn check(limits: &[Limit], usage: &Usage, version: CgroupVersion) -> Option<Fault> {
-    let (memory_file, swap_file) = files(version);
-    let limit = number(limits, memory_file).filter(|&limit| limit < usage.limit)?;
-    let swap_limit = match number(limits, swap_file).unwrap_or(usage.swap_limit) {
+    let limit = number(limits, Role::MemoryLimit).filter(|&limit| limit < usage.limit)?;
+    let swap_limit = match number(limits, Role::SwapLimit).unwrap_or(usage.swap_limit) {
         total if version == CgroupVersion::V1 && total != MAX => total.saturating_sub(limit),
         swap => swap,
     };

@@ -4,11 +4,12 @@ use oci_spec::runtime::LinuxResources;
 
 use crate::CgroupVersion;
 use crate::config::Rule;
+use crate::cpu_list::CpuList;
 use crate::limit::Limit;
 use crate::node::{Ancestry, Node};
 use crate::path::Location;
-use crate::table::Kind;
-use crate::value::Value;
+use crate::table::{self, Kind};
+use crate::value::{Format, Value};
 use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
 /// Whether a `unified` key could be the name of a control file.
@@ -38,17 +39,54 @@ pub fn keys(
     judge.fatal(Fault::new(Rule::Verify, asked, wrong, "remove the key, or use a node that has it"))
 }
 
+/// Refuses a CPU list that no kernel takes, and notes any other value that cannot be read: the
+/// runtime gets it unchecked, which must not look like a passed check.
+pub fn values(
+    resources: &LinuxResources,
+    node: &Node,
+    judge: &mut Judge,
+) -> Result<(), RuleRefusal> {
+    let cpu = resources.cpu().iter();
+    let lists = cpu.flat_map(|cpu| [("cpu.cpus", cpu.cpus()), ("cpu.mems", cpu.mems())]);
+    let lists = lists.filter_map(|(name, text)| Some((name, text.as_deref()?, Format::CpuList)));
+    let keys = resources.unified().iter().flatten().filter_map(|(key, text)| {
+        let (file, _) = table::files(node.cgroup).find(|(file, _)| file.is_named(key))?;
+        Some((key.as_str(), text.as_str(), file.format))
+    });
+    let mut unreadable: Vec<_> = lists
+        .chain(keys)
+        .filter(|(_, text, format)| format.parse(text).is_none())
+        .map(|(name, text, format)| {
+            let is_invalid = format == Format::CpuList && CpuList::is_invalid(text);
+            (!is_invalid, format!("{} is {}", quoted(name), quoted(text)))
+        })
+        .collect();
+    let sizes = resources.hugepage_limits().iter().flatten().map(|limit| limit.page_size());
+    let sizes = sizes.filter(|size| crate::limit::huge_page_bytes(size).is_none());
+    unreadable.extend(sizes.map(|size| (true, format!("a huge page size is {}", quoted(size)))));
+    match unreadable.into_iter().min() {
+        Some((false, asked)) if !node.rootless => {
+            let wrong = "that is not a list of numbers below 8192, so the kernel refuses it";
+            judge.fatal(Fault::new(Rule::Verify, asked, wrong, "give a list such as 0-3,8"))
+        }
+        Some((_, asked)) => {
+            let message = format!("{asked}, which cannot be read; the runtime gets it unchecked");
+            judge.unknown(Rule::Verify, &message);
+            Ok(())
+        }
+        None => Ok(()),
+    }
+}
+
 const SUSPECT_RUNTIME: &str = "check the handler's BinaryName and the container's hooks";
 const SUSPECT_CRIU: &str = "add the line `manage-cgroups=ignore` to /etc/criu/runc.conf, or CRIU \
     puts a process back into the cgroup that it was saved from";
 
-/// The fault, if the process is not in or below its cgroup.
-pub fn misplaced(expected: &Location, found: &str, is_restored: bool) -> Option<Fault> {
-    expected.within(found).is_none().then(|| {
-        let asked = format!("expected the container in the cgroup {}", expected.path);
-        let remedy = if is_restored { SUSPECT_CRIU } else { SUSPECT_RUNTIME };
-        Fault::new(Rule::Verify, asked, format!("found it in {found}"), remedy)
-    })
+/// The fault of a process that is not in or below its cgroup.
+pub fn misplaced(expected: &Location, found: &str, is_restored: bool) -> Fault {
+    let asked = format!("expected the container in the cgroup {}", expected.path);
+    let remedy = if is_restored { SUSPECT_CRIU } else { SUSPECT_RUNTIME };
+    Fault::new(Rule::Verify, asked, format!("found it in {found}"), remedy)
 }
 
 /// The fault of a file that holds another value, or is not there.

@@ -61,7 +61,7 @@ fn pairs_become_what_the_kernel_and_this_systemd_keep() {
         (257, (123_456, 100_000), (123_460, 100_000)),
         (257, (1000, 1_000_000), (1000, 1_000_000)),
         (252, (41_700, 100_000), (42_000, 100_000)),
-        (252, (1000, 99_991), (1000, 100_000)),
+        (252, (1000, 99_991), (1999, 99_991)),
         (252, (1000, 1_000_000), (10_000, 1_000_000)),
         (219, (1000, 5000), (20_000, 100_000)),
         (219, (1275, 5000), (26_000, 100_000)),
@@ -89,15 +89,19 @@ fn a_share_that_no_pair_gives_is_refused_with_the_bounds() {
 }
 
 #[test]
-fn under_a_v1_pod_rounding_goes_down_and_a_real_excess_is_refused() {
+fn under_a_v1_pod_a_quota_stays_exact_and_a_real_excess_is_refused() {
+    for (quota, systemd) in [(1500, 252), (2500, 252), (12_500, 219), (41_700, 252), (41_700, 257)]
+    {
+        let asked = pair(quota, 100_000);
+        let planned =
+            Bench::new(V1, systemd).under(Some(asked)).create(cpu(quota, 100_000)).unwrap();
+        // The runtime would round it above the pod, so it is given none.
+        assert_eq!(
+            (target(&planned), &planned.spec["linux"]["resources"]["cpu"]),
+            (asked, &json!({}))
+        );
+    }
     let pod = Some(pair(41_700, 100_000));
-    let old = Bench::new(V1, 252).under(pod).create(cpu(41_700, 100_000)).unwrap();
-    assert_eq!(target(&old), pair(41_000, 100_000));
-    let new = Bench::new(V1, 257).under(pod).create(cpu(41_700, 100_000)).unwrap();
-    assert_eq!(
-        (target(&new), new.plan.edits.bandwidth),
-        (pair(41_700, 100_000), Some(pair(41_000, 100_000)))
-    );
     assert_refused(
         Bench::new(V1, 252).under(pod).create(cpu(50_000, 100_000)),
         "cpu-bandwidth",
@@ -170,8 +174,16 @@ fn an_update_repairs_the_pair_again_and_never_moves_it() {
     let updated = after_reload
         .update(&created, json!({"cpu": {"quota": 41_700, "period": 100_000, "shares": 9}}))
         .unwrap();
-    assert_eq!(updated.edits.bandwidth, Some(pair(41_000, 100_000)));
-    assert_eq!(updated.files()["cpu.cfs_quota_us"], "41000");
+    assert_eq!(updated.files()["cpu.cfs_quota_us"], "41700");
+}
+
+#[test]
+fn a_capped_pair_rises_to_what_was_asked_once_the_pod_allows_it() {
+    let bench = Bench::new(V1, 252).under(Some(pair(41_700, 100_000)));
+    let created = bench.create(cpu(42_000, 100_000)).unwrap();
+    assert_eq!(target(&created), pair(41_700, 100_000));
+    let updated = bench.under(Some(pair(42_000, 100_000))).update(&created, cpu(42_000, 100_000));
+    assert_eq!(updated.unwrap().files()["cpu.cfs_quota_us"], "42000");
 }
 
 proptest! {
@@ -182,7 +194,7 @@ proptest! {
         match asked.legalized() {
             Some(legal) => {
                 prop_assert!(legal.is_legal());
-                prop_assert_eq!(asked.over(legal.period), legal);
+                prop_assert!(!asked.exceeds(legal) && legal.quota - asked.over(legal.period).quota <= 1, "{legal}");
             }
             None => prop_assert!(pair(1000, 1_000_000).exceeds(asked) || asked.exceeds(pair(MAX_QUOTA, 1000))),
         }
@@ -192,7 +204,8 @@ proptest! {
     fn the_planned_pair_is_near_and_survives_a_reload(asked in legal(), version in systemd()) {
         let planned = target(&Bench::new(V2, version).create(cpu(asked.quota, asked.period)).unwrap());
         prop_assert!(planned.is_limited() && planned.is_near(asked), "{planned}");
-        let saved = planned.kept_as(Systemd::Version(version)).unwrap();
+        prop_assert!(!asked.exceeds(planned), "{planned}");
+        let saved = planned.unit_rate(Systemd::Version(version)).unwrap();
         prop_assert_eq!(saved % if version >= 257 { 100 } else { 10_000 }, 0);
         prop_assert_eq!(Bandwidth::of_unit(saved, (version >= 242).then_some(planned.period)), planned);
     }
@@ -203,6 +216,7 @@ proptest! {
         let planned = Bench::new(V1, version).under(Some(pod)).create(cpu(asked.quota, asked.period)).unwrap();
         let (target, handed) = (target(&planned), planned.plan.edits.bandwidth.unwrap_or(asked));
         prop_assert!(target.is_legal() && !target.exceeds(pod) && target.is_near(asked), "{target}");
+        prop_assert!(!asked.exceeds(target) && !asked.exceeds(handed), "{target} by way of {handed}");
         // With no quota of its own, a cgroup has its pod's.
         prop_assert!(!handed.is_limited() || !(handed.exceeds(pod) || rounded_by_runc(handed).exceeds(pod)), "{handed}");
     }

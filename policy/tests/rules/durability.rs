@@ -1,8 +1,8 @@
 use cgward_policy::CgroupVersion::{V1, V2};
-use cgward_policy::devices::{Names, allowed_by, list, parse_list, revoked};
+use cgward_policy::devices::{DeviceNames, allowed_by, list, parse_list, revoked};
 use cgward_policy::limit::Limit;
-use cgward_policy::rules::durability::{overridden, review};
-use cgward_policy::unit::{Setting, Unit};
+use cgward_policy::rules::durability::{UnitChanges, overridden, unit_changes};
+use cgward_policy::unit::{Property, Setting, Unit};
 use serde_json::json;
 
 use crate::{Bench, assert_refused, cpu};
@@ -14,6 +14,10 @@ pub fn unit(files: &[(&str, &str)]) -> Unit {
         unit.read(&format!("/d/{name}"), &format!("[Scope]\n{text}"), !name.starts_with("50"));
     }
     unit
+}
+
+fn properties(changes: &UnitChanges) -> Vec<Property> {
+    changes.to_set.iter().map(|(_, property)| property.clone()).collect()
 }
 
 pub fn limits(bench: &Bench, files: &[(&str, &str)]) -> Vec<Limit> {
@@ -50,7 +54,7 @@ fn under_refuse_only_a_change_to_what_was_asked_is_refused() {
 }
 
 #[test]
-fn the_unit_is_told_what_it_can_hold_and_the_rest_is_named() {
+fn the_unit_is_given_what_it_can_hold_and_the_rest_is_named() {
     let bench = Bench::new(V2, 257);
     let saved = unit(&[
         ("10-a.conf", "MemoryHigh=1G"),
@@ -66,21 +70,21 @@ fn the_unit_is_told_what_it_can_hold_and_the_rest_is_named() {
         ("io.weight", "300"),
         ("io.bfq.weight", "250"),
     ];
-    let review = review(&saved, &limits(&bench, &wanted), &bench.node, false);
-    let told = [
+    let changes = unit_changes(&saved, &limits(&bench, &wanted), &bench.node, false);
+    let set = [
         ("CPUQuotaPerSecUSec", 417_000),
         ("CPUQuotaPeriodUSec", 100_000),
         ("MemoryHigh", 8 << 20),
         ("IOWeight", 300),
     ];
-    assert_eq!(review.tell, told.map(|(name, number)| (name, Setting::Number(number))));
-    let unheld: Vec<_> = review
-        .unheld
+    assert_eq!(properties(&changes), set.map(|(name, number)| (name, Setting::Number(number))));
+    let unkept: Vec<_> = changes
+        .cannot_keep
         .iter()
         .map(|limit| (limit.name.as_str(), overridden(&saved, limit, &bench.node).is_some()))
         .collect();
     assert_eq!(
-        unheld,
+        unkept,
         [("memory.max", true), ("memory.oom.group", false), ("io.bfq.weight", false)]
     );
 }
@@ -92,21 +96,22 @@ fn above_a_sub_cgroup_the_unit_must_only_not_be_tighter() {
         &bench,
         &[("memory.max", "64M"), ("memory.swap.max", "8M"), ("memory.oom.group", "1")],
     );
-    let review = review(&unit(&[("50-x.conf", "MemorySwapMax=0")]), &wanted, &bench.node, true);
+    let changes =
+        unit_changes(&unit(&[("50-x.conf", "MemorySwapMax=0")]), &wanted, &bench.node, true);
     assert_eq!(
-        (review.tell, review.unheld),
+        (properties(&changes), changes.cannot_keep),
         (vec![("MemorySwapMax", Setting::Number(8 << 20))], vec![])
     );
 }
 
 #[test]
-fn above_a_sub_cgroup_a_bound_that_the_files_do_not_show_is_replaced() {
+fn above_a_sub_cgroup_a_limit_that_the_files_do_not_show_is_replaced() {
     let bench = Bench::new(V2, 252);
     let wanted =
         limits(&bench, &[("pids.max", "5000"), ("memory.max", "1G"), ("memory.low", "8M")]);
     let saved = unit(&[("10-site.conf", "MemoryMax=5%\nMemoryLow=1%")]);
     assert_eq!(
-        review(&saved, &wanted, &bench.node, true).tell,
+        properties(&unit_changes(&saved, &wanted, &bench.node, true)),
         [("TasksMax", Setting::Number(5000)), ("MemoryMax", Setting::Number(1 << 30))]
     );
 }
@@ -135,7 +140,7 @@ fn a_key_that_cannot_work_is_refused_by_name() {
 #[test]
 fn a_device_is_at_risk_unless_the_unit_lists_it() {
     struct Terminals;
-    impl Names for Terminals {
+    impl DeviceNames for Terminals {
         fn node(&self, path: &str) -> Option<(bool, u32, u32)> {
             (path == "/dev/null").then_some((false, 1, 3))
         }

@@ -18,11 +18,11 @@ fn cells(file: Option<File>) -> String {
 #[test]
 fn the_resource_table_is_the_codes() {
     let rows = RESOURCES.iter().map(|resource| {
-        let field = resource.oci.map_or("`unified` only".to_owned(), |(field, _)| {
-            format!("`{}`", field.replace(", ", "`, `"))
+        let field = resource.oci.map_or("`unified` only".to_owned(), |fields| {
+            format!("`{}`", fields.names.join("`, `"))
         });
         let kind = match resource.kind {
-            Kind::HardLimit => "bound",
+            Kind::HardLimit => "hard limit",
             Kind::Weight => "weight",
             Kind::Optional => "optional",
         };

@@ -6,16 +6,16 @@ use cgward_policy::table;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{Bench, cpu, seeded};
+use crate::{Bench, assert_refused, cpu, seeded};
 
 fn accepts(version: CgroupVersion, resources: Value, found: &str) -> bool {
     let bench = Bench::new(version, 257).cgroupfs();
     let limit = bench.create(resources).unwrap().plan.limits.remove(0);
-    limit.is_met_by(&Limit::parse(&limit.name, found, &bench.node).unwrap().value, false)
+    limit.is_met_exactly_by(&Limit::parse(&limit.name, found, &bench.node).unwrap().value)
 }
 
 #[test]
-fn an_honest_rendering_is_no_alarm() {
+fn the_kernels_own_rendering_of_a_value_is_no_alarm() {
     for (shares, linear, curved) in [
         (2, "1", "1"),
         (102, "4", "17"),
@@ -45,6 +45,35 @@ fn an_honest_rendering_is_no_alarm() {
     assert!(
         !accepts(V2, cpu(1000, 5000), "1001 5000") && !accepts(V2, cpu(1000, 5000), "max 5000")
     );
+}
+
+#[test]
+fn a_cpu_share_may_be_rounded_up_but_never_down() {
+    let limit = |quota| Limit::parse("cpu.max", quota, &Bench::new(V2, 257).node).unwrap();
+    let accepted =
+        ["1499", "1500", "2000", "2501"].map(|found| limit("1500").is_met_by(&limit(found).value));
+    assert_eq!(accepted, [false, true, true, false]);
+}
+
+#[test]
+fn a_value_that_cannot_be_read_is_refused_or_noted() {
+    let bench = Bench::new(V2, 257);
+    for list in ["banana", "0-4294967295", "3-1"] {
+        assert_refused(bench.create(json!({"cpu": {"cpus": list}})), "verify", &["cpu.cpus", list]);
+        assert_refused(bench.create(json!({"cpu": {"mems": list}})), "verify", &["cpu.mems", list]);
+        let unified = json!({"unified": {"cpuset.cpus": list}});
+        assert_refused(bench.create(unified), "verify", &["cpuset.cpus", list]);
+    }
+    // The kernel takes the first three, so a refusal would be a false one.
+    for unchecked in [
+        json!({"cpu": {"cpus": "0-7:1/2"}}),
+        json!({"cpu": {"cpus": "0-N"}}),
+        json!({"unified": {"memory.max": "0x100000"}}),
+        json!({"hugepageLimits": [{"pageSize": "banana", "limit": 1}]}),
+    ] {
+        assert_eq!(bench.create(unchecked).unwrap().notes, ["verify unknown"]);
+    }
+    assert_eq!(bench.create(json!({"cpu": {"cpus": "", "mems": "0\n"}})).unwrap().notes, [""; 0]);
 }
 
 #[test]

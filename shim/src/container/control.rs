@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use cgward_guard::lifecycle::UpdateError;
 use containerd_shim_protos::api::{
     DeleteResponse, KillRequest, ResizePtyRequest, StartResponse, Status,
 };
@@ -13,7 +14,6 @@ use nix::errno::Errno;
 use super::{Container, wrong_state};
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
-use crate::guard::UpdateError;
 use crate::reaper;
 use crate::runtime::Launch;
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cgward_guard::lifecycle::Admission;
 use cgward_host::cgroup::Cgroup;
 use containerd_shim_protos::api::CreateTaskRequest;
 use containerd_shim_protos::events::task::{TaskCreate, TaskIO, TaskOOM};
@@ -12,7 +13,6 @@ use super::{Container, Shared};
 use crate::bundle::Bundle;
 use crate::deadline::Deadline;
 use crate::error::{Code, Error, Result};
-use crate::guard::Admission;
 use crate::launch::check_identifier;
 use crate::options::Options;
 use crate::reaper::{self, Child};

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use cgward_guard::lifecycle::{ContainerGuard, PodGuard};
 use cgward_host::cgroup::Cgroup;
 use tokio::sync::{MutexGuard, watch};
 
@@ -22,9 +23,9 @@ use crate::bundle::Bundle;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::oom;
 use crate::runtime::{Checkpoint, Runtime};
 use crate::sync::lock;
-use crate::{guard, oom};
 
 /// What all containers of a shim have in common.
 pub struct Shared {
@@ -32,7 +33,7 @@ pub struct Shared {
     pub socket: PathBuf,
     pub binary: Option<PathBuf>,
     pub events: Events,
-    pub guard: guard::Pod,
+    pub guard: PodGuard,
     pub oom: oom::Watcher,
 }
 
@@ -41,7 +42,7 @@ pub struct Container {
     bundle: Bundle,
     shared: Arc<Shared>,
     runtime: Runtime,
-    guard: guard::Guard,
+    guard: ContainerGuard,
     has_own_pid_namespace: bool,
     has_mounts: bool,
     /// Where `Start` restores the container from, in place of starting it.

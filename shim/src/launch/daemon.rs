@@ -7,6 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cgward_guard::lifecycle::PodGuard;
+use cgward_host::LiveHost;
 use containerd_shim::StartOpts;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use ttrpc::asynchronous::Server;
@@ -49,7 +51,7 @@ async fn serve(listener: UnixListener, socket: &Path, start: StartOpts) -> Resul
         socket: socket.into(),
         // Read now: after an upgrade, the link names a deleted file.
         binary: std::env::current_exe().ok(),
-        guard: Default::default(),
+        guard: PodGuard::new(Arc::new(LiveHost::SHIM)),
         oom: Default::default(),
     }));
     let mut server = Server::new()

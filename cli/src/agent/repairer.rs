@@ -1,0 +1,129 @@
+//! `--repair`: makes the repairs of `cgward fix`, as far as the back-off allows.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use cgward_guard::repair::RepairOutcome;
+use cgward_guard::repair_backoff::{ATTEMPTS, Decision, RepairBackoff};
+use cgward_policy::finding::{Finding, Status};
+use cgward_policy::reconcile::Restrictions;
+use cgward_policy::table::{V1_PERIOD, V1_QUOTA};
+
+use super::changes::line;
+use super::scan::Scan;
+use super::trouble;
+use crate::Global;
+use crate::drift::findings::Drift;
+use crate::drift::{self, repair};
+use crate::report::{Report, note};
+use crate::running::Running;
+
+/// No repair begins later than this into a round, so that a signal is soon obeyed.
+const ROUND_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outcomes {
+    pub done: u64,
+    pub failed: u64,
+    pub deferred: u64,
+}
+
+pub struct Repairer {
+    backoff: RepairBackoff,
+    outcomes: Outcomes,
+}
+
+impl Repairer {
+    pub fn new(per_minute: u16, interval: Duration) -> Self {
+        let backoff = RepairBackoff::new(per_minute.into(), interval);
+        Self { backoff, outcomes: Outcomes::default() }
+    }
+
+    pub fn outcomes(&self) -> &Outcomes {
+        &self.outcomes
+    }
+
+    /// Leaves in `scan` the containers as they are afterwards.
+    pub async fn repair(&mut self, scan: &mut Scan, global: &Global, reloads: u64) {
+        let before = self.outcomes.done + self.outcomes.failed;
+        let mut own = Vec::new();
+        if let Err(error) = self.round(scan, global, reloads).await {
+            own.push(trouble("repair", &error));
+        }
+        if self.outcomes.done + self.outcomes.failed > before {
+            scan.look_at_containers(global).await;
+        }
+        let open = scan.containers.iter().flatten().filter(|drift| needs_repair(drift));
+        own.extend(open.filter(|drift| self.has_given_up(drift)).map(given_up));
+        scan.node.extend(Report::new(own, ()).ignoring(&scan.config).findings);
+    }
+
+    fn has_given_up(&self, drift: &Drift) -> bool {
+        // A v1 CPU pair is two files, and is repaired as one.
+        let file = drift.resource.as_deref().unwrap_or_default().replace(V1_PERIOD, V1_QUOTA);
+        self.backoff.has_given_up(&drift.container_id, &file)
+    }
+
+    async fn round(&mut self, scan: &Scan, global: &Global, reloads: u64) -> Result<()> {
+        let Some(drifts) = &scan.containers else { return Ok(()) };
+        self.backoff.forget_unless(|id| drifts.iter().any(|drift| drift.container_id == id));
+        let due: Vec<&Drift> = drifts.iter().filter(|drift| needs_repair(drift)).collect();
+        if due.is_empty() {
+            return Ok(());
+        }
+        let (running, observer) = (Running::list(global, None).await?, drift::observer().await?);
+        let ignore = repair::ignored()?;
+        let mut targets = Vec::new();
+        for task in &running.tasks {
+            let own = due.iter().filter(|drift| drift.container_id == task.id);
+            // What cannot be observed now is in the next scan's findings.
+            if let Some(worst) = own.map(|drift| drift.finding.status).max()
+                && let (subject, Ok(Some(observed))) = running.observe(&observer, task).await
+            {
+                targets.extend(observed.limits.map(|first| (worst, task, subject, first)));
+            }
+        }
+        targets.sort_by_key(|&(worst, ..)| Reverse(worst));
+        let started = Instant::now();
+        for (_, task, subject, first) in targets {
+            let decision = match started.elapsed() > ROUND_LIMIT {
+                true => Decision::Later,
+                false => self.backoff.decide(&task.id, &first, &ignore, reloads),
+            };
+            let excluded = match decision {
+                Decision::RepairExcept(given_up) => given_up,
+                Decision::Later => {
+                    self.outcomes.deferred += 1;
+                    continue;
+                }
+                Decision::NothingToRepair => continue,
+            };
+            let restrictions =
+                Restrictions { ignore: &ignore, excluded: &excluded, files_only: false };
+            let repair = repair::repair_task(&running, &observer, task, first, restrictions).await;
+            match repair.outcome {
+                RepairOutcome::Done => self.outcomes.done += 1,
+                RepairOutcome::Failed(_) | RepairOutcome::Unknown(_) => self.outcomes.failed += 1,
+                RepairOutcome::NothingToDo | RepairOutcome::Gone => {}
+            }
+            for finding in repair::outcome(&repair) {
+                note(&line(&finding.with_subject(subject.clone())));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn needs_repair(drift: &Drift) -> bool {
+    drift.is_repairable && drift.finding.status > Status::Pass
+}
+
+fn given_up(drift: &Drift) -> Finding {
+    let resource = drift.resource.as_deref().unwrap_or_default();
+    let message =
+        format!("{resource} did not hold after {ATTEMPTS} repairs, and is now left alone");
+    let remedy = "stop whatever else writes it, then run `cgward fix --container ID`";
+    let finding = Finding::new("repair-abandoned", Status::Warn, message).with_remedy(remedy);
+    Finding { subject: drift.finding.subject.clone(), ..finding }
+}

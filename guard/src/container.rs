@@ -1,0 +1,170 @@
+//! A running container of any handler as a target: which cgroup is its own, and what it asks for.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use cgward_host::bundle_state::BundleState;
+use cgward_policy::Driver;
+use cgward_policy::limit::{self, Limit};
+use cgward_policy::node::Systemd;
+use cgward_policy::path::{Location, possible_locations};
+use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
+use cgward_policy::wanted::{RuncState, Wanted, recorded_resources};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::ancestry;
+use crate::observe::{Observation, Observer, or_gap};
+use crate::ownership::{OwnedCgroup, cgroup_of};
+
+/// Parts of the names of runtimes that run a container inside a kernel of their own. The process
+/// that containerd knows is then the sandbox's, and its cgroup is not the container's.
+const SANDBOXED_RUNTIMES: [&str; 4] = ["runsc", "gvisor", "kata", "firecracker"];
+const DEFAULT_RUNTIME_ROOT: &str = "/run/containerd/runc";
+
+/// A container as containerd describes it.
+#[derive(Clone, Debug)]
+pub struct RunningContainer {
+    /// containerd's, not the pod's.
+    pub namespace: String,
+    pub id: String,
+    pub pid: i32,
+    /// Such as `io.containerd.runc.v2`.
+    pub runtime: String,
+    pub bundle: Option<PathBuf>,
+    /// containerd's copy. The bundle's goes stale with the first resize.
+    pub spec: Spec,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ObservedContainer {
+    /// `None` if no cgroup is provably the container's own.
+    pub limits: Option<Observation>,
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Placement {
+    #[default]
+    AsAsked,
+    /// Its process is not in the cgroup that its spec names.
+    Outside { expected: String, found: String },
+    /// Its spec names no cgroup, and its process is in one that may be shared.
+    Unproven { found: String },
+    /// It runs inside the sandbox of this runtime.
+    Sandboxed(String),
+}
+
+/// The part of a bundle's `options.json` that says which runtime keeps its state where.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RuntimeOptions {
+    binary_name: String,
+    root: String,
+}
+
+impl Observer<'_> {
+    /// `None` if the container has ended.
+    pub async fn container(
+        &self,
+        container: &RunningContainer,
+    ) -> io::Result<Option<ObservedContainer>> {
+        let observed = self.running_container(container).await;
+        if self.host.has_exited(container.pid) { Ok(None) } else { observed.map(Some) }
+    }
+
+    async fn running_container(
+        &self,
+        container: &RunningContainer,
+    ) -> io::Result<ObservedContainer> {
+        let bundle = container.bundle.iter();
+        let options = bundle.map(|bundle| self.read_json(&bundle.join("options.json"))).next();
+        let options: RuntimeOptions = options.transpose()?.flatten().unwrap_or_default();
+        let binary = options.binary_name.rsplit('/').next().unwrap_or_default();
+        let is_sandboxed = |name: &&str| SANDBOXED_RUNTIMES.iter().any(|part| name.contains(part));
+        if let Some(runtime) = [container.runtime.as_str(), binary].into_iter().find(is_sandboxed) {
+            let placement = Placement::Sandboxed(runtime.to_owned());
+            return Ok(ObservedContainer { limits: None, placement });
+        }
+        let mut gaps = Vec::new();
+        let wanted = self.wanted(container, &options, &mut gaps)?;
+        let (owned, placement) = self.place(container, &wanted.limits)?;
+        let Some(owned) = owned else { return Ok(ObservedContainer { limits: None, placement }) };
+        let mut observation = self.observe(&owned, wanted).await;
+        observation.gaps.extend(gaps);
+        Ok(ObservedContainer { limits: Some(observation), placement })
+    }
+
+    fn place(
+        &self,
+        container: &RunningContainer,
+        limits: &[Limit],
+    ) -> io::Result<(Option<OwnedCgroup>, Placement)> {
+        let found =
+            cgroup_of(self.host, container.pid).map_err(|error| named("its cgroup", error))?;
+        let asked = &container.spec.cgroups_path;
+        let mut placement = Placement::AsAsked;
+        for location in possible_locations(asked, &container.id, self.node.rootless) {
+            let unit = location.unit.filter(|_| self.node.systemd != Systemd::Absent);
+            let location = Location { unit, ..location };
+            match OwnedCgroup::of_process(&found, &location, limits) {
+                Ok(owned) => return Ok((Some(owned), placement)),
+                Err(found) if placement == Placement::AsAsked && !asked.is_empty() => {
+                    placement = Placement::Outside { expected: location.path, found };
+                }
+                Err(_) => {}
+            }
+        }
+        if placement == Placement::AsAsked {
+            placement =
+                Placement::Unproven { found: crate::ownership::main_path(&found).to_owned() };
+        }
+        Ok((None, placement))
+    }
+
+    fn wanted(
+        &self,
+        container: &RunningContainer,
+        options: &RuntimeOptions,
+        gaps: &mut Vec<String>,
+    ) -> io::Result<Wanted> {
+        let shim = container.bundle.as_ref().map(|bundle| BundleState::load(self.host, bundle));
+        let shim = or_gap(gaps, "its shim's plan", shim.transpose()).flatten().flatten();
+        let root = if options.root.is_empty() { DEFAULT_RUNTIME_ROOT } else { &options.root };
+        let state =
+            Path::new(root).join(&container.namespace).join(&container.id).join("state.json");
+        let runc: Option<RuncState> =
+            or_gap(gaps, "its runtime's state", self.read_json(&state)).flatten();
+
+        let spec = shim.as_ref().map_or(&container.spec, |shim| &shim.spec);
+        let unreadable = |error: serde_json::Error| named("its resources", error.into());
+        let declared = spec.resources.typed().map_err(unreadable)?;
+        // Without a unit or a runtime's state to go by, the shim's record of updates is all there is.
+        let has_only_shim = shim.as_ref().is_some_and(|shim| shim.driver == Driver::Cgroupfs)
+            && runc.is_none()
+            && gaps.is_empty();
+        let recorded = match has_only_shim {
+            true => declared.clone(),
+            false => recorded_resources(&spec.resources, runc.as_ref()).map_err(unreadable)?,
+        };
+        let ancestry = ancestry::observe(self.host, None, &declared, &self.node);
+        let limits = |resources| limit::limits(resources, &self.node, &ancestry);
+        let mut wanted = Wanted::of_container(limits(&declared), limits(&recorded), shim.is_some());
+        wanted.properties.clone_from(&spec.annotated_properties);
+        wanted.written_back = shim.map(|shim| shim.written_back).unwrap_or_default();
+        Ok(wanted)
+    }
+
+    /// `None` if the file does not exist.
+    fn read_json<T: DeserializeOwned>(&self, path: &Path) -> io::Result<Option<T>> {
+        let parsed = match self.host.read(path, MAX_SPEC_BYTES) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+        };
+        parsed.map_err(|error| named(&path.to_string_lossy(), error))
+    }
+}
+
+fn named(what: &str, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot read {what}: {error}"))
+}

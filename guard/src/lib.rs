@@ -1,0 +1,30 @@
+//! Makes a running cgroup hold what is wanted: observe, decide, apply, verify.
+//!
+//! The deciding is `cgward_policy::reconcile`. Everything here reaches the node through a
+//! [`cgward_host::Host`], so it runs unchanged on the simulated node of the tests.
+//!
+//! - The shim calls [`lifecycle`] around each create and update.
+//! - `drift`, `fix` and the agent call [`container`] to look, and [`repair`] to act.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+pub mod ancestry;
+mod apply;
+mod cgroup_files;
+pub mod container;
+pub mod intent;
+pub mod lifecycle;
+mod neighbours;
+pub mod observe;
+pub mod ownership;
+pub mod repair;
+pub mod repair_backoff;
+mod write_back;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Nothing here panics while it holds a lock, and the data would still be whole if it did.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

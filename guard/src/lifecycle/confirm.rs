@@ -1,0 +1,86 @@
+//! After the runtime has created a container: find its cgroup, and make that hold the plan.
+
+use cgward_host::config;
+use cgward_policy::config::Rule;
+use cgward_policy::path::possible_locations;
+use cgward_policy::rules::verify;
+use cgward_policy::verdict::{Judge, RuleRefusal};
+
+use super::{ContainerGuard, Current};
+use crate::lock;
+use crate::ownership::{OwnedCgroup, cgroup_of};
+
+impl ContainerGuard {
+    /// Checks a container whose first process exists and, unless restored from a checkpoint, has
+    /// yet to run the workload.
+    pub async fn confirm(&self, pid: i32, is_restored: bool) -> Result<(), RuleRefusal> {
+        let began = self.host.now();
+        let mut judge = lock(&self.pending).take().unwrap_or_else(|| config::judge(&*self.host));
+        let mut confirmed = self.check_created(pid, is_restored, &mut judge).await;
+        // A process that has died meanwhile has left its cgroup, and its exit says the rest.
+        if confirmed.is_err() && self.host.has_exited(pid) {
+            judge.forget_refusal();
+            confirmed = Ok(());
+        }
+        self.journal.write(judge, &[]);
+        confirmed?;
+        self.save();
+        let time = (self.admission_time + (self.host.now() - began)).as_micros();
+        log::debug!("the checks of {} took {time} µs", self.journal.id);
+        Ok(())
+    }
+
+    async fn check_created(
+        &self,
+        pid: i32,
+        is_restored: bool,
+        judge: &mut Judge,
+    ) -> Result<(), RuleRefusal> {
+        let Some(node) = &self.node else { return Ok(()) };
+        let Current { asked, plan } = lock(&self.current).clone();
+        let found = match cgroup_of(&*self.host, pid) {
+            Ok(found) => found,
+            Err(error) => {
+                judge.forget_repairs();
+                let message = format!("cannot read the cgroup of process {pid}: {error}");
+                judge.unknown(Rule::Verify, &message);
+                return Ok(());
+            }
+        };
+        let prove = |location: &_| OwnedCgroup::of_process(&found, location, &plan.limits);
+        let owned = match self
+            .placement
+            .location
+            .as_ref()
+            .map(|expected| (expected, prove(expected)))
+        {
+            Some((_, Ok(owned))) => owned,
+            Some((_, Err(_))) if self.host.has_exited(pid) => return Ok(()),
+            Some((expected, Err(elsewhere))) => {
+                let fault = verify::misplaced(expected, &elsewhere, is_restored);
+                // A rootless runtime may leave the container in its caller's cgroup.
+                if node.rootless {
+                    judge.report(fault);
+                    return Ok(());
+                }
+                return judge.fatal(fault);
+            }
+            // The runtime chose the place. Only one that is named after the container is its own.
+            None => {
+                let places =
+                    possible_locations(&asked.cgroups_path, &self.journal.id, node.rootless);
+                let Some(owned) = places.iter().find_map(|location| prove(location).ok()) else {
+                    if !plan.limits.is_empty() && !self.host.has_exited(pid) {
+                        let message =
+                            "the container has no cgroup of its own, so its limits are not checked";
+                        judge.unknown(Rule::Verify, message);
+                    }
+                    return Ok(());
+                };
+                owned
+            }
+        };
+        let owned = self.cgroup.get_or_init(|| owned);
+        self.hold(owned, &plan, &[], node, judge).await
+    }
+}

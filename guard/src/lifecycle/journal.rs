@@ -1,0 +1,109 @@
+//! Where the outcomes for one container go: the log, the node's record, and its bundle.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use cgward_host::Host;
+use cgward_host::bundle_state::BundleState;
+use cgward_host::record::{Event, RECORD_DIRECTORY};
+use cgward_policy::config::{Config, Rule};
+use cgward_policy::finding::{Subject, one_line};
+use cgward_policy::limit::Limit;
+use cgward_policy::rules::durability::describe;
+use cgward_policy::verdict::{Fault, Judge, Note, Outcome};
+
+use crate::lock;
+use crate::write_back::{LIMITS, WriteBackEvent};
+
+/// How many of a container's notes are remembered, so as not to repeat them.
+const REMEMBERED: usize = 32;
+
+pub struct Journal {
+    host: Arc<dyn Host>,
+    pub id: String,
+    pub bundle: PathBuf,
+    subject: Subject,
+    /// Hashes of the latest notes.
+    written: Mutex<Vec<u64>>,
+}
+
+impl Journal {
+    pub fn new(host: Arc<dyn Host>, id: &str, bundle: &Path, subject: Subject) -> Self {
+        Self { host, id: id.to_owned(), bundle: bundle.into(), subject, written: Mutex::default() }
+    }
+
+    /// The kubelet sends a refused `request` again and again; that is written once.
+    pub fn write(&self, judge: Judge, request: &[u8]) {
+        let notes = judge.into_notes().into_iter().filter(|note| self.is_new(note, request));
+        let events: Vec<Event> = notes.map(|note| self.log(note)).collect();
+        if !events.is_empty()
+            && let Err(error) = self.host.record(&events)
+        {
+            log::warn!("write the record in {RECORD_DIRECTORY}: {error}");
+        }
+    }
+
+    pub fn save(&self, state: BundleState) {
+        if let Err(error) = state.save(&*self.host, &self.bundle) {
+            log::warn!("save the plan in {}: {error}", self.bundle.display());
+        }
+    }
+
+    pub fn note_write_back(&self, limit: &Limit, event: WriteBackEvent) {
+        let mut judge = Judge::new(Config::default());
+        let fault =
+            |wrong: String, remedy| Fault::new(Rule::Durability, describe([limit]), wrong, remedy);
+        let gave_up = format!("so it is no longer written back after {} attempts", LIMITS.attempts);
+        match &event {
+            WriteBackEvent::Written => {
+                judge.repair_always(fault("it was reset".to_owned(), ""), "write it back");
+            }
+            WriteBackEvent::GaveUp(None) => judge.report(fault(
+                format!("another writer keeps changing it, {gave_up}"),
+                "stop that writer, then update or restart the container",
+            )),
+            WriteBackEvent::GaveUp(Some(error)) => judge.report(fault(
+                format!("{error}, {gave_up}"),
+                "remove the cause, then update or restart the container",
+            )),
+            WriteBackEvent::Ignored => {}
+        }
+        self.write(judge, &[]);
+        // `cgward drift` must not count on a write-back that has stopped.
+        if !matches!(event, WriteBackEvent::Written)
+            && let Ok(Some(mut state)) = BundleState::load(&*self.host, &self.bundle)
+        {
+            state.written_back.retain(|name| *name != limit.name);
+            self.save(state);
+        }
+    }
+
+    fn is_new(&self, note: &Note, request: &[u8]) -> bool {
+        let mut hasher = DefaultHasher::new();
+        (&note.finding.id, note.action).hash(&mut hasher);
+        match note.action {
+            // Its message may quote a figure that moves, such as the memory in use.
+            Outcome::Refused | Outcome::WouldRefuse if !request.is_empty() => {
+                request.hash(&mut hasher)
+            }
+            _ => note.finding.message.hash(&mut hasher),
+        }
+        let (key, mut written) = (hasher.finish(), lock(&self.written));
+        let is_new = !written.contains(&key);
+        if is_new {
+            written.insert(0, key);
+            written.truncate(REMEMBERED);
+        }
+        is_new
+    }
+
+    fn log(&self, mut note: Note) -> Event {
+        let level =
+            if note.action == Outcome::Repaired { log::Level::Info } else { log::Level::Warn };
+        let (rule, subject) = (&note.finding.id, one_line(&self.subject.to_string()));
+        log::log!(level, "cgward: {rule}: {}: {subject}: {}", note.action, note.finding.message);
+        note.finding.subject = Some(self.subject.clone());
+        Event::now(&self.id, note)
+    }
+}

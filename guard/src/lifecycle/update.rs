@@ -1,0 +1,227 @@
+//! Around the runtime's update: plan again, and leave either every new limit or every old one.
+
+use cgward_host::{Host, config};
+use cgward_policy::CgroupVersion;
+use cgward_policy::config::Rule;
+use cgward_policy::limit::{self, Limit};
+use cgward_policy::node::Node;
+use cgward_policy::plan::ContainerPlan;
+use cgward_policy::rules::memory_shrink;
+use cgward_policy::spec::Resources;
+use cgward_policy::table::Role;
+use cgward_policy::value::Value;
+use cgward_policy::verdict::{Judge, Outcome, RuleRefusal};
+
+use super::{ContainerGuard, Current};
+use crate::cgroup_files::{memory_usage, read, write_all};
+use crate::lock;
+use crate::ownership::OwnedCgroup;
+
+pub enum UpdateError<E> {
+    Refused(RuleRefusal),
+    Runtime(E),
+}
+
+impl<E> From<RuleRefusal> for UpdateError<E> {
+    fn from(refusal: RuleRefusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// An update that the rules let through.
+struct PlannedUpdate {
+    next: Current,
+    /// The limits that the request names.
+    named: Vec<Limit>,
+    /// What to give the runtime.
+    resources: Vec<u8>,
+}
+
+impl ContainerGuard {
+    /// `run` has the runtime apply resources. Updates of one container must not overlap.
+    pub async fn update<E, F>(
+        &self,
+        request: &[u8],
+        run: impl FnOnce(Vec<u8>) -> F,
+    ) -> Result<(), UpdateError<E>>
+    where
+        F: Future<Output = Result<(), E>>,
+    {
+        let mut judge = config::judge(&*self.host);
+        let updated = Box::pin(self.try_update(request, run, &mut judge)).await;
+        if updated.is_err() {
+            judge.forget_repairs();
+        }
+        self.journal.write(judge, request);
+        updated
+    }
+
+    async fn try_update<E, F>(
+        &self,
+        request: &[u8],
+        run: impl FnOnce(Vec<u8>) -> F,
+        judge: &mut Judge,
+    ) -> Result<(), UpdateError<E>>
+    where
+        F: Future<Output = Result<(), E>>,
+    {
+        let host = &*self.host;
+        let earlier = lock(&self.current).clone();
+        let planned =
+            self.node.as_ref().map(|node| self.plan_update(request, &earlier, node, judge));
+        let (Some(node), Some(planned)) = (&self.node, planned.transpose()?.flatten()) else {
+            // What the files should hold is no longer known.
+            self.cgroup.get().map(|owned| self.write_back.stop(owned));
+            self.save();
+            return run(request.to_vec()).await.map_err(UpdateError::Runtime);
+        };
+        let PlannedUpdate { next, named, resources } = planned;
+        let Some(owned) = self.cgroup.get() else {
+            run(resources).await.map_err(UpdateError::Runtime)?;
+            *lock(&self.current) = next;
+            self.save();
+            return Ok(());
+        };
+        check_memory(host, owned, &next.plan, &earlier.plan, judge)?;
+
+        let written_back = self.write_back.stop(owned);
+        let (mut plan, mut before) = (next.plan.clone(), Vec::new());
+        plan.limits.retain(|limit| {
+            let Ok(held) = read(host, &owned.cgroup, limit) else { return true };
+            let held = written_back.once_written_back(held).value;
+            // Somebody has changed it past the shim, and this request does not say otherwise.
+            let is_foreign = !limit.is_met_by(&held) && limit::find(&named, &limit.name).is_none();
+            before.push(limit.undone(held));
+            !is_foreign
+        });
+        self.enable_controllers(&plan, judge);
+        if judge.enforces(Rule::CpuBandwidth) {
+            write_ahead_of_runtime(host, owned, &plan, &before);
+        }
+        let applied = async {
+            run(resources).await.map_err(UpdateError::Runtime)?;
+            Ok(self.hold(owned, &plan, &earlier.plan.limits, node, judge).await?)
+        };
+        let outcome = applied.await;
+        match outcome {
+            Ok(()) => *lock(&self.current) = next,
+            Err(_) if judge.enforces(Rule::Verify) => {
+                self.roll_back(owned, before, &earlier.plan, node, judge).await;
+            }
+            Err(_) => {
+                if let Err(error) = self.write_back.start(written_back) {
+                    judge.unknown(Rule::Durability, &format!("cannot watch for resets: {error}"));
+                }
+            }
+        }
+        self.save();
+        outcome
+    }
+
+    /// `None` if the request cannot be read, which leaves it to the runtime.
+    fn plan_update(
+        &self,
+        request: &[u8],
+        earlier: &Current,
+        node: &Node,
+        judge: &mut Judge,
+    ) -> Result<Option<PlannedUpdate>, RuleRefusal> {
+        let read = Resources::parse(request).and_then(|sent| {
+            let completed = sent.clone().completed_from(&earlier.asked.resources);
+            Ok((sent, completed.typed()?, completed))
+        });
+        let unreadable =
+            |error: &_| judge.unknown(Rule::Verify, &format!("cannot read the update: {error}"));
+        let Ok((sent, typed, completed)) = read.inspect_err(unreadable) else { return Ok(None) };
+
+        let ancestry = self.ancestry(&typed, node);
+        let plan = earlier.plan.for_update(&typed, self.context(node, &ancestry), judge)?;
+        let edited = (!plan.edits.is_empty())
+            .then(|| serde_json::to_vec(&plan.edits.apply_to_resources(sent)).ok());
+        let mut asked = earlier.asked.clone();
+        asked.resources = completed.over(&asked.resources);
+        Ok(Some(PlannedUpdate {
+            next: Current { asked, plan },
+            named: limit::limits(&typed, node, &ancestry),
+            resources: edited.flatten().unwrap_or_else(|| request.to_vec()),
+        }))
+    }
+
+    /// A runtime that fails halfway leaves some new values in the files, and more in the unit.
+    async fn roll_back(
+        &self,
+        owned: &OwnedCgroup,
+        before: Vec<Limit>,
+        earlier: &ContainerPlan,
+        node: &Node,
+        judge: &mut Judge,
+    ) {
+        let asked_bandwidth = earlier.asked_bandwidth;
+        let plan = ContainerPlan { limits: before, asked_bandwidth, ..ContainerPlan::default() };
+        // No limit is new, so a rollback cannot be refused. It records nothing but its failures.
+        let mut own_judge = judge.lenient();
+        let unwritten =
+            write_all(&*self.host, plan.limits.iter().map(|limit| (&owned.cgroup, limit)));
+        let held = self.hold(owned, &plan, &plan.limits, node, &mut own_judge).await;
+        let notes =
+            own_judge.into_notes().into_iter().filter(|note| note.action == Outcome::Unknown);
+        let failures =
+            notes.map(|note| note.finding.message).chain(held.err().map(|e| e.to_string()));
+        for failure in unwritten.iter().map(|(_, error)| error.to_string()).chain(failures) {
+            judge.unknown(
+                Rule::Verify,
+                &format!("a failed update was not all rolled back: {failure}"),
+            );
+        }
+    }
+}
+
+fn check_memory(
+    host: &dyn Host,
+    owned: &OwnedCgroup,
+    plan: &ContainerPlan,
+    earlier: &ContainerPlan,
+    judge: &mut Judge,
+) -> Result<(), RuleRefusal> {
+    let limit_in = |plan: &ContainerPlan| limit::number(&plan.limits, Role::MemoryLimit);
+    if !judge.checks(Rule::MemoryShrink) || limit_in(plan) == limit_in(earlier) {
+        return Ok(());
+    }
+    match memory_usage(host, &owned.cgroup) {
+        Ok(usage) => memory_shrink::check(&plan.limits, &usage, owned.cgroup.version())
+            .map_or(Ok(()), |fault| judge.fatal(fault)),
+        Err(error) => {
+            let message = format!("cannot read the container's memory: {error}");
+            judge.unknown(Rule::MemoryShrink, &message);
+            Ok(())
+        }
+    }
+}
+
+/// Makes the CPU writes that the kernel would refuse in the order that runtimes and systemd use:
+/// a burst must fall before its quota, and on v1 the period must move while the quota is lifted.
+fn write_ahead_of_runtime(
+    host: &dyn Host,
+    owned: &OwnedCgroup,
+    plan: &ContainerPlan,
+    before: &[Limit],
+) {
+    let old = |limit: &Limit| limit::find(before, &limit.name).map(|old| &old.value);
+    let steps = plan.limits.iter().rev().filter_map(|limit| match (&limit.value, old(limit)?) {
+        (Value::Number(burst), Value::Number(old)) if limit.role == Role::CpuBurst => {
+            Some(plan.edits.burst.unwrap_or(*burst))
+                .filter(|burst| burst < old)
+                .map(|burst| limit.with(Value::Number(burst)))
+        }
+        (Value::Bandwidth(pair), Value::Bandwidth(old))
+            if owned.cgroup.version() == CgroupVersion::V1 =>
+        {
+            let handed = plan.edits.bandwidth.unwrap_or(*pair);
+            (handed.period != old.period).then(|| limit.with(Value::Bandwidth(handed)))
+        }
+        _ => None,
+    });
+    // If one fails, so does the runtime's, which then says why.
+    let steps: Vec<Limit> = steps.collect();
+    write_all(host, steps.iter().map(|limit| (&owned.cgroup, limit)));
+}

@@ -1,0 +1,213 @@
+//! Takes a snapshot of a cgroup and its unit. Changes nothing.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+use std::time::Instant;
+
+use cgward_host::cgroup::Cgroup;
+use cgward_host::unit_files::UnitFiles;
+use cgward_host::{Host, UnitManager};
+use cgward_policy::CgroupVersion::V1;
+use cgward_policy::devices::{self, Grant};
+use cgward_policy::limit::{self, Limit};
+use cgward_policy::node::{Node, Systemd};
+use cgward_policy::path::slice_of;
+use cgward_policy::snapshot::CgroupSnapshot;
+use cgward_policy::table::Role;
+use cgward_policy::unit::{Rewrite, Unit};
+use cgward_policy::value::Value;
+use cgward_policy::wanted::Wanted;
+
+use crate::cgroup_files::{memory_usage, read, read_if_present, usable_devices, v1_quota};
+use crate::ownership::{OwnedCgroup, main_path};
+
+/// A target at one moment: its cgroup, what is wanted of it, and what it holds.
+#[derive(Clone, Debug)]
+pub struct Observation {
+    pub cgroup: OwnedCgroup,
+    pub wanted: Wanted,
+    pub snapshot: CgroupSnapshot,
+    pub tighter_ancestors: Vec<TighterAncestor>,
+    /// What could not be read, apart from cgroup files.
+    pub gaps: Vec<String>,
+    pub taken: Instant,
+}
+
+/// The nearest ancestor that allows less than an asked limit.
+#[derive(Clone, Debug)]
+pub struct TighterAncestor {
+    pub asked: Limit,
+    pub path: String,
+    pub allows: Value,
+}
+
+/// For one scan: it holds a connection to systemd.
+pub struct Observer<'a> {
+    pub(crate) host: &'a dyn Host,
+    pub(crate) node: Node,
+    units: UnitFiles<'a>,
+    manager: Option<Box<dyn UnitManager>>,
+    default_tasks_max: Option<u64>,
+}
+
+impl<'a> Observer<'a> {
+    pub async fn new(host: &'a dyn Host) -> io::Result<Self> {
+        let mut observer = Self::without_bus(host, host.describe(true).await?);
+        if observer.node.systemd != Systemd::Absent
+            && let Ok(manager) = host.connect_to_systemd().await
+        {
+            observer.default_tasks_max = manager.default_tasks_max().await.ok();
+            observer.manager = Some(manager);
+        }
+        Ok(observer)
+    }
+
+    pub(crate) fn without_bus(host: &'a dyn Host, node: Node) -> Self {
+        let units = UnitFiles::under(host, Path::new("/"));
+        Self { host, node, units, manager: None, default_tasks_max: None }
+    }
+
+    /// Reads only the wanted files, the unit's files and the devices. That is enough just after a
+    /// runtime has set the cgroup up, and it is on the path of every container's start.
+    pub(crate) fn observe_briefly(&self, owned: &OwnedCgroup, wanted: Wanted) -> Observation {
+        let mut observation = Observation {
+            cgroup: owned.clone(),
+            wanted,
+            snapshot: CgroupSnapshot::of_files(self.node, Vec::new()),
+            tighter_ancestors: Vec::new(),
+            gaps: Vec::new(),
+            taken: self.host.now(),
+        };
+        let Observation { wanted, snapshot, gaps, .. } = &mut observation;
+        (snapshot.nested, snapshot.default_tasks_max) = (owned.nested, self.default_tasks_max);
+        self.read_files(&owned.cgroup, &wanted.limits, snapshot);
+        let Some(name) = &owned.unit else { return observation };
+        let saved =
+            self.units.load(name).map(|unit| unit.with_defaults(name, self.default_tasks_max));
+        snapshot.saved = or_gap(gaps, "its unit's files", saved);
+        if let Some(unit) = &snapshot.saved {
+            let devices = unlisted_devices(self.host, &owned.cgroup, unit);
+            let devices = or_gap(gaps, "its device access", devices);
+            snapshot.devices_at_risk = devices.map(|devices| devices.given).unwrap_or_default();
+        }
+        observation
+    }
+
+    /// Reads everything that bears on the cgroup's limits, now and after a reload.
+    pub async fn observe(&self, owned: &OwnedCgroup, wanted: Wanted) -> Observation {
+        let mut observation = self.observe_briefly(owned, wanted);
+        let Observation { wanted, snapshot, tighter_ancestors, gaps, .. } = &mut observation;
+        let mut others = limit::affected_by_systemd(&self.node);
+        others.retain(|file| limit::find(&wanted.limits, &file.name).is_none());
+        self.read_files(&owned.cgroup, &others, snapshot);
+
+        let ancestors = std::iter::successors(owned.cgroup.parent(), Cgroup::parent);
+        let ancestors: Vec<Cgroup> = ancestors.collect();
+        if self.node.cgroup == V1 {
+            snapshot.ceiling = ancestors.iter().find_map(|cgroup| v1_quota(self.host, cgroup));
+        }
+        if let (Some(name), Some(_)) = (&owned.unit, &snapshot.saved) {
+            snapshot.loaded = or_gap(gaps, "its unit", self.loaded_unit(name).await);
+            let slices = ancestors.iter().map(|cgroup| slice_of(main_path(cgroup)));
+            for slice in slices.filter(|name| name.ends_with(".slice")) {
+                if let Some(unit) = or_gap(gaps, slice, self.units.load(slice)) {
+                    self.note_slice(slice, &unit, snapshot).await;
+                }
+            }
+        }
+        let limit_in = |limits: &[Limit]| limit::number(limits, Role::MemoryLimit);
+        if limit_in(&wanted.limits).is_some_and(|asked| Some(asked) < limit_in(&snapshot.kernel)) {
+            snapshot.memory = memory_usage(self.host, &owned.cgroup).ok();
+        }
+        let tighter = wanted.limits.iter().filter_map(|asked| self.tighter(&ancestors, asked));
+        *tighter_ancestors = tighter.collect();
+        observation
+    }
+
+    fn read_files(&self, cgroup: &Cgroup, files: &[Limit], snapshot: &mut CgroupSnapshot) {
+        for file in files {
+            match read_if_present(self.host, cgroup, file) {
+                Ok(held) => snapshot.kernel.extend(held),
+                Err(error) => snapshot.unreadable.push((file.name.clone(), error.to_string())),
+            }
+        }
+    }
+
+    async fn loaded_unit(&self, name: &str) -> io::Result<Unit> {
+        let manager = self.manager.as_ref().ok_or(io::Error::other("systemd does not answer"))?;
+        manager.loaded_unit(name).await
+    }
+
+    /// Adds what the next reload makes of a slice above the cgroup.
+    async fn note_slice(&self, name: &str, slice: &Unit, snapshot: &mut CgroupSnapshot) {
+        let mut disabled = slice.disabled.clone();
+        if self.node.cgroup == V1 {
+            // On v1 the runtime creates cgroups that systemd does not know of and leaves alone.
+            // Only a setting that systemd has yet to load removes any.
+            if !disabled.is_empty()
+                && let Ok(loaded) = self.loaded_unit(name).await
+            {
+                disabled.retain(|new| loaded.disabled.iter().all(|known| known.0 != new.0));
+            }
+            let pairs =
+                snapshot.kernel.iter().filter_map(|file| match slice.rewrite(file, &self.node) {
+                    Rewrite::To(Value::Bandwidth(pair)) if pair.is_limited() => Some(pair),
+                    _ => None,
+                });
+            snapshot.ceiling_after_reload =
+                pairs.chain(snapshot.ceiling_after_reload).min_by(|a, b| a.compare(*b));
+        }
+        snapshot.disabled.extend(disabled);
+    }
+
+    fn tighter(&self, ancestors: &[Cgroup], asked: &Limit) -> Option<TighterAncestor> {
+        if !asked.is_upper_limit() || asked.asks_nothing() {
+            return None;
+        }
+        ancestors.iter().find_map(|ancestor| {
+            let allows = read(self.host, ancestor, asked).ok()?.value;
+            // A pod and its container may round the same CPU limit differently.
+            let pairs = allows.bandwidth().zip(asked.value.bandwidth());
+            let is_rounding = pairs.is_some_and(|(allowed, asked)| allowed.is_near(asked));
+            let path = ancestor.path(asked.controller())?.to_owned();
+            (allows.is_below(&asked.value) && !is_rounding).then(|| TighterAncestor {
+                asked: asked.clone(),
+                path,
+                allows,
+            })
+        })
+    }
+}
+
+/// The devices that a cgroup can use and that systemd revokes when it next realizes the unit.
+#[derive(Debug, Default)]
+pub(crate) struct UnlistedDevices {
+    pub all: Vec<Grant>,
+    /// Without those that every container has.
+    pub given: Vec<Grant>,
+    /// Whether the unit has a device list at all.
+    pub is_restricted: bool,
+}
+
+pub(crate) fn unlisted_devices(
+    host: &dyn Host,
+    cgroup: &Cgroup,
+    unit: &Unit,
+) -> io::Result<UnlistedDevices> {
+    let allowed = devices::allowed_by(unit, host);
+    if devices::revoked(&Grant::everything(), &allowed).is_empty() {
+        return Ok(UnlistedDevices::default());
+    }
+    let usable = usable_devices(host, cgroup)?;
+    let all = devices::revoked(&usable, &allowed);
+    Ok(UnlistedDevices { given: devices::extraordinary(&usable, &all), all, is_restricted: true })
+}
+
+pub(crate) fn or_gap<T>(
+    gaps: &mut Vec<String>,
+    what: &str,
+    read: Result<T, impl Display>,
+) -> Option<T> {
+    read.inspect_err(|error| gaps.push(format!("cannot read {what}: {error}"))).ok()
+}

@@ -1,0 +1,78 @@
+//! Proves that a cgroup is a target's own. Nothing is written without such a proof.
+
+use std::io;
+use std::path::Path;
+
+use cgward_host::Host;
+use cgward_host::cgroup::Cgroup;
+use cgward_policy::limit::Limit;
+use cgward_policy::path::Location;
+
+/// Where crun puts the process and its limits, below the scope: on v2, and in newer releases on v1.
+const CRUN_SUBGROUP: &str = "/container";
+
+/// The cgroup that carries a target's limits.
+#[derive(Clone, Debug)]
+pub struct OwnedCgroup {
+    /// On v1, only in those hierarchies where the proof holds.
+    pub(crate) cgroup: Cgroup,
+    /// The unit of this cgroup or, if `nested`, of its parent.
+    pub(crate) unit: Option<String>,
+    pub(crate) nested: bool,
+}
+
+impl OwnedCgroup {
+    /// The cgroup at `location`, if a process whose cgroup is `found` is in or below it. Otherwise,
+    /// the path at which the process is instead.
+    ///
+    /// On v1 that must hold for memory, cpu and pids, and for each controller of `limits`.
+    pub fn of_process(
+        found: &Cgroup,
+        location: &Location,
+        limits: &[Limit],
+    ) -> Result<Self, String> {
+        let needed = limits.iter().map(Limit::controller);
+        let controllers = ["memory", "cpu", "pids"].into_iter().chain(needed);
+        let paths: Vec<&str> = controllers.filter_map(|name| found.path(name)).collect();
+        if let Some(elsewhere) = paths.iter().find(|path| location.within(path).is_none()) {
+            return Err((*elsewhere).to_owned());
+        }
+        let is_in_subgroup = |path: &str| {
+            let below = location.within(path).and_then(|own| path.strip_prefix(own));
+            let below = below.and_then(|below| below.strip_prefix(CRUN_SUBGROUP));
+            below.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let nested = location.unit.is_some() && paths.first().is_some_and(|p| is_in_subgroup(p));
+        let cgroup = found.map_paths(|path| {
+            let extra = if nested && is_in_subgroup(path) { CRUN_SUBGROUP.len() } else { 0 };
+            path.get(..location.within(path)?.len() + extra)
+        });
+        Ok(Self { cgroup, unit: location.unit.clone(), nested })
+    }
+
+    /// A cgroup that is its target's by its name alone, such as a pod's.
+    pub fn named(host: &dyn Host, location: &Location) -> io::Result<Self> {
+        let cgroup = host.mounts()?.cgroup(&location.path);
+        Ok(Self { cgroup, unit: location.unit.clone(), nested: false })
+    }
+
+    pub fn path(&self) -> &str {
+        main_path(&self.cgroup)
+    }
+
+    /// The cgroup whose files systemd writes.
+    pub(crate) fn unit_cgroup(&self) -> Cgroup {
+        self.cgroup.parent().filter(|_| self.nested).unwrap_or_else(|| self.cgroup.clone())
+    }
+}
+
+/// The path by which a cgroup is known. On v1 it is the same in every hierarchy, unless relative.
+pub(crate) fn main_path(cgroup: &Cgroup) -> &str {
+    cgroup.path("cpu").or(cgroup.path("memory")).unwrap_or_default()
+}
+
+/// `process` is a process id, or `self`.
+pub(crate) fn cgroup_of(host: &dyn Host, process: impl std::fmt::Display) -> io::Result<Cgroup> {
+    let membership = host.read_kernel_file(Path::new(&format!("/proc/{process}/cgroup")))?;
+    Ok(host.mounts()?.cgroup_of(&membership))
+}

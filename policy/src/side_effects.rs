@@ -1,0 +1,62 @@
+//! What a repair may disturb in passing, and when to put it back.
+//!
+//! Setting one property makes systemd rewrite every file of that unit. After a reload it also
+//! rewrites the slices above the unit, and their other children.
+
+use serde::{Deserialize, Serialize};
+
+use crate::CgroupVersion::V1;
+use crate::limit::Limit;
+use crate::node::Node;
+use crate::unit::{Rewrite, Unit};
+use crate::value::Value;
+
+/// A file that must hold `value` after the repair, though something else may be written meanwhile.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Preserved {
+    pub file: String,
+    pub value: Value,
+    /// What systemd writes to the file, for each state that its unit has during the repair.
+    pub unit_values: Vec<Value>,
+}
+
+impl Preserved {
+    /// `units` are the states of the file's unit: as saved, as loaded, and with new properties.
+    pub fn new(limit: &Limit, units: &[Unit], node: &Node) -> Self {
+        let mut unit_values: Vec<Value> =
+            units.iter().filter_map(|unit| written_by(unit, limit, node)).collect();
+        unit_values.dedup();
+        Self { file: limit.name.clone(), value: limit.value.clone(), unit_values }
+    }
+
+    /// Whether systemd would write anything else to the file.
+    pub fn is_at_risk(&self) -> bool {
+        self.unit_values.iter().any(|written| !self.value.includes(written))
+    }
+
+    /// Whether the file, which now holds `held`, was changed by the repair and by nobody else.
+    ///
+    /// A resize changes the unit as well, and any other writer's value is not systemd's. Neither
+    /// may be undone.
+    pub fn was_disturbed(&self, held: &Limit, unit: Option<&Unit>, node: &Node) -> bool {
+        let unit_value = unit.and_then(|unit| written_by(unit, held, node));
+        if held.value.includes(&self.value)
+            || unit_value.is_some_and(|value| !self.unit_values.contains(&value))
+        {
+            return false;
+        }
+        match held.value.bandwidth().filter(|_| node.cgroup == V1) {
+            // The pair is two files, and the quota is lifted while the period changes.
+            Some(pair) => {
+                let known = self.unit_values.iter().chain([&self.value]);
+                let mut known = known.filter_map(Value::bandwidth);
+                !pair.is_limited() || known.any(|known| known.quota == pair.quota)
+            }
+            None => self.unit_values.iter().any(|written| held.value.includes(written)),
+        }
+    }
+}
+
+fn written_by(unit: &Unit, file: &Limit, node: &Node) -> Option<Value> {
+    if let Rewrite::To(value) = unit.rewrite(file, node) { Some(value) } else { None }
+}

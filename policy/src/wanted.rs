@@ -1,0 +1,106 @@
+//! What a cgroup should hold, and how sure that is.
+
+use serde::Deserialize;
+use serde_json::{Map, Value as Json, json};
+
+use crate::limit::{self, Limit};
+use crate::spec::{LinuxResources, Resources};
+use crate::table::{RESOURCES, Role};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    pub limits: Vec<Limit>,
+    /// The rules have already decided on these values, so a CPU pair is to be held exactly.
+    pub is_planned: bool,
+    /// Where two records of what was asked disagree, the other one's value. A file may hold either.
+    pub alternatives: Vec<Limit>,
+    /// The files that an update could have changed without leaving a record.
+    pub unconfirmed: Vec<String>,
+    /// The unit properties that were asked for as such, as a spec's annotations can.
+    pub properties: Vec<String>,
+    /// The files that a cgward shim writes back when systemd resets them.
+    pub written_back: Vec<String>,
+}
+
+impl Wanted {
+    pub fn planned(limits: Vec<Limit>) -> Self {
+        Self { limits, is_planned: true, ..Self::default() }
+    }
+
+    /// What a running container asks for now.
+    ///
+    /// `declared` is what containerd or the shim has stored, which a client can bypass with an
+    /// update of the task alone. `recorded` is the part that the runtime vouches for, and wins.
+    pub fn of_container(declared: Vec<Limit>, mut recorded: Vec<Limit>, has_shim: bool) -> Self {
+        if has_shim {
+            recorded = recorded.into_iter().filter_map(|each| as_asked(each, &declared)).collect();
+        }
+        let names: std::collections::BTreeSet<&String> =
+            recorded.iter().map(|limit| &limit.name).collect();
+        let unconfirmed = declared.iter().map(|limit| &limit.name);
+        let unconfirmed = unconfirmed.filter(|name| !names.contains(name)).cloned().collect();
+        let mut limits = declared.clone();
+        limit::overlay(&mut limits, recorded);
+        limit::drop_idle_weight(&mut limits);
+        // The shim rolls back an update that it refuses after the runtime has recorded it.
+        let replaced = limit::changed_since(&declared, &limits).into_iter();
+        let alternatives = replaced.filter(|_| has_shim).cloned().collect();
+        Self { limits, alternatives, unconfirmed, ..Self::default() }
+    }
+}
+
+/// The shim may give the runtime a rescaled CPU pair and burst, or no quota at all. So the runtime's
+/// record of those shows a resize only if it is no rounding of what was asked.
+fn as_asked(recorded: Limit, declared: &[Limit]) -> Option<Limit> {
+    let Some(asked) = limit::find(declared, &recorded.name).filter(|_| recorded.is_cpu_bandwidth())
+    else {
+        return Some(recorded);
+    };
+    match recorded.value.bandwidth().zip(asked.value.bandwidth()) {
+        Some((given, pair)) if !given.is_rounding_of(pair) => {
+            given.is_limited().then_some(recorded)
+        }
+        _ => Some(asked.clone()),
+    }
+}
+
+/// The resources in runc's `state.json`, which `runc update` rewrites.
+#[derive(Debug, Deserialize)]
+pub struct RuncState {
+    config: RuncConfig,
+}
+
+#[derive(Debug, Deserialize)]
+struct RuncConfig {
+    cgroups: Map<String, Json>,
+}
+
+/// Of `declared`, what no update can change, with runc's latest value for the rest where it has one.
+///
+/// Before 1.3, runc forgets each field that the last update did not name. Other runtimes keep no
+/// record at all. What is missing here may therefore have any value.
+pub fn recorded_resources(
+    declared: &Resources,
+    runc: Option<&RuncState>,
+) -> serde_json::Result<LinuxResources> {
+    let state = runc.map(|runc| &runc.config.cgroups);
+    let latest = |key: &str| state?.get(key).filter(|value| !value.is_null());
+    let mut recorded: Map<String, Json> = serde_json::from_value(json!(declared.typed()?))?;
+    for (fields, role) in RESOURCES.iter().filter_map(|row| Some((row.oci?, row.role))) {
+        for (name, key) in fields.names.iter().zip(fields.runc_state_keys) {
+            // A runc that does not have these two cannot have changed them.
+            let is_recent = matches!(role, Role::CpuBurst | Role::CpuIdle);
+            if is_recent && state.is_some() && latest(key).is_none() {
+                continue;
+            }
+            if let Some((group, field)) = name.split_once('.')
+                && let Json::Object(fields) = recorded.entry(group).or_insert_with(|| json!({}))
+            {
+                fields.remove(field);
+                fields.extend(latest(key).map(|value| (field.to_owned(), value.clone())));
+            }
+        }
+    }
+    recorded.insert("unified".to_owned(), json!(latest("unified")));
+    serde_json::from_value(recorded.into())
+}
