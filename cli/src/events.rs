@@ -1,7 +1,7 @@
 //! `cgward events`: the node's record of what the rules did.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use cgward_host::record::{Event, RECORD_DIRECTORY, Record};
@@ -12,7 +12,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use crate::Global;
-use crate::exit::Exit;
+use crate::exit::{Exit, Misuse};
 use crate::report::{Report, Reported, note, paint, status_style};
 
 #[derive(Debug, clap::Args)]
@@ -29,14 +29,14 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Shown {
+struct ShownEvent {
     #[serde(flatten)]
     note: Note,
     container_id: String,
     time: String,
 }
 
-impl Reported for Shown {
+impl Reported for ShownEvent {
     fn finding(&self) -> &Finding {
         &self.note.finding
     }
@@ -47,6 +47,7 @@ impl Reported for Shown {
 }
 
 pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
+    check_directory(&args.record)?;
     let (events, unreadable) =
         Record::at(&args.record).read().map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => anyhow!("{error}; run as root"),
@@ -54,7 +55,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
         })?;
     if unreadable > 0 {
         note(&format!(
-            "{unreadable} lines of the record are cut short or from a later cgward, and are left out"
+            "{unreadable} lines of the record are cut short, too long or from a later cgward, and are left out"
         ));
     }
     let is_wanted = |event: &Event| {
@@ -62,7 +63,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
         args.container.as_ref().is_none_or(|id| event.container_id.starts_with(id))
             && (args.pod.is_none() || args.pod.as_ref() == pod)
     };
-    let shown = |Event { note, container_id, time, .. }| Shown {
+    let shown = |Event { note, container_id, time, .. }| ShownEvent {
         note,
         container_id,
         time: timestamp(time),
@@ -70,7 +71,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
     Report::new(events.into_iter().filter(is_wanted).map(shown).collect(), ()).print(
         global.output,
         |report| {
-            let line = |event: &Shown| format!("{} {}", event.time, note_text(&event.note));
+            let line = |event: &ShownEvent| format!("{} {}", event.time, note_text(&event.note));
             if report.findings.is_empty() {
                 "No events.\n".to_owned()
             } else {
@@ -80,12 +81,24 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
     )
 }
 
+/// The default directory may be absent, because a shim creates it only for the first event.
+fn check_directory(directory: &Path) -> Result<(), Misuse> {
+    let wrong = match directory.metadata() {
+        _ if directory == Path::new(RECORD_DIRECTORY) => return Ok(()),
+        Ok(found) if !found.is_dir() => "not a directory",
+        Err(error) if error.kind() == ErrorKind::NotFound => "no such directory",
+        _ => return Ok(()),
+    };
+    let remedy = format!("name a copy of a node's {RECORD_DIRECTORY}");
+    Err(Misuse(format!("--record {}: {wrong}; {remedy}", directory.display())))
+}
+
 fn timestamp(milliseconds: u64) -> String {
     let time = OffsetDateTime::from_unix_timestamp((milliseconds / 1000).cast_signed()).ok();
     time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
 }
 
-/// What a rule did, on one line; beneath it the remedy, unless the rule has mended it.
+/// One line for what a rule did, and a second for the remedy unless the fault was repaired.
 pub fn note_text(Note { finding, action }: &Note) -> String {
     let subject =
         finding.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();

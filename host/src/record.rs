@@ -1,4 +1,4 @@
-//! The node's record of what the rules did: a JSON object to a line, shared by every shim.
+//! The node's record of what the rules did: one JSON object per line, appended by every shim.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -15,6 +15,8 @@ pub const RECORD_DIRECTORY: &str = "/run/cgward";
 const FORMAT_VERSION: u32 = 1;
 /// A full file replaces the previous one, so the record takes about twice this.
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Parsing a line can take sixty times its size in memory, so a longer one counts as unreadable.
+const MAX_LINE_BYTES: usize = 512 << 10;
 const CURRENT: &str = "events.jsonl";
 const PREVIOUS: &str = "events.1.jsonl";
 
@@ -42,11 +44,11 @@ impl Record {
         Self(directory.into())
     }
 
-    /// One write in append mode, so that shims need no lock to keep their lines whole.
+    /// Makes a single write in append mode, so lines from different shims never interleave.
     pub fn append(&self, events: &[Event]) -> io::Result<()> {
         let mut lines = Vec::new();
         for event in events {
-            // The break comes first, to end any line that a full disk cut short.
+            // The newline comes first, to end any line that a full disk cut short.
             lines.push(b'\n');
             serde_json::to_writer(&mut lines, event)?;
         }
@@ -60,7 +62,7 @@ impl Record {
             .open(&path)?;
         file.write_all(&lines)?;
         let written = file.metadata()?;
-        // Whoever gets the lock rotates, unless the name has already moved on to a new file.
+        // The writer that gets the lock rotates the file, unless another has already done so.
         if written.len() > MAX_FILE_BYTES
             && file.try_lock().is_ok()
             && fs::metadata(&path)?.ino() == written.ino()
@@ -78,9 +80,9 @@ impl Record {
                 .split(|&byte| byte == b'\n')
                 .filter(|line| !line.is_empty())
             {
-                match serde_json::from_slice::<Event>(line) {
-                    Ok(event) if event.version == FORMAT_VERSION => events.push(event),
-                    _ => unreadable += 1,
+                match parse(line) {
+                    Some(event) => events.push(event),
+                    None => unreadable += 1,
                 }
             }
         }
@@ -88,9 +90,21 @@ impl Record {
     }
 }
 
+fn parse(line: &[u8]) -> Option<Event> {
+    if line.len() > MAX_LINE_BYTES {
+        return None;
+    }
+    serde_json::from_slice(line).ok().filter(|event: &Event| event.version == FORMAT_VERSION)
+}
+
+/// Only a file that is absent is empty. A fifo, a device or a dangling link is an error.
 fn read_or_empty(path: &Path) -> io::Result<Vec<u8>> {
-    match read_limited(path, 16 * MAX_FILE_BYTES as usize) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+    let read = fs::metadata(path).and_then(|found| match found.is_file() {
+        true => read_limited(path, 16 * MAX_FILE_BYTES as usize),
+        false => Err(io::Error::other("it is not a regular file; remove it")),
+    });
+    match read {
+        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(Vec::new()),
         read => read.map_err(|error| {
             io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
         }),

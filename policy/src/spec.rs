@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 pub use oci_spec::runtime::LinuxResources;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value as Json, json};
 
 use crate::bandwidth::Bandwidth;
 use crate::finding::Subject;
@@ -26,11 +25,16 @@ pub struct Spec {
 }
 
 /// `linux.resources` as it was sent, so that fields unknown to us reach the runtime.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Resources(Map<String, Json>);
+///
+/// It is kept as JSON text, because a parsed tree can take a hundred times the memory. A *group*
+/// is one of its members, such as `cpu`, and a *field* is a member of a group, such as `quota`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "Box<RawValue>")]
+pub struct Resources(Box<RawValue>);
 
+/// A JSON object whose values are left unparsed.
 type Object<'a> = BTreeMap<String, &'a RawValue>;
+type OwnedObject = BTreeMap<String, Box<RawValue>>;
 
 impl Spec {
     pub fn parse(bytes: &[u8]) -> serde_json::Result<Self> {
@@ -60,7 +64,7 @@ impl Spec {
         })
     }
 
-    /// Tells a spec from other JSON, in which [`Self::parse`] would just find nothing.
+    /// Whether this is a spec at all. [`Self::parse`] accepts any JSON object, and finds no limits.
     pub fn looks_like_one(bytes: &[u8]) -> bool {
         let document = serde_json::from_slice::<Object<'_>>(without_bom(bytes));
         document.is_ok_and(|document| {
@@ -79,15 +83,15 @@ impl Spec {
     }
 }
 
-/// What a plan changes in what the runtime is given.
+/// The changes that a plan makes to a spec or an update before the runtime reads it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Edits {
     pub cgroups_path: Option<String>,
     pub bandwidth: Option<Bandwidth>,
-    /// The pair has no quota, and its fields are taken out rather than set to say so.
+    /// There is no CPU limit, and quota and period are removed instead of being set to "unlimited".
     pub omits_bandwidth: bool,
     pub burst: Option<u64>,
-    /// Given to the unit as it is created, before any hook has run.
+    /// Unit properties, passed as annotations so that they apply before any hook has run.
     pub properties: Vec<(&'static str, u64)>,
 }
 
@@ -105,10 +109,10 @@ impl Edits {
         if self.bandwidth.is_some() || self.burst.is_some() {
             linux.insert("resources".to_owned(), &resources);
         }
-        let mut annotations: Map<String, Json> = member(&original, "annotations")?;
+        let mut annotations: OwnedObject = member(&original, "annotations")?;
         for (name, number) in &self.properties {
             annotations
-                .insert(format!("{PROPERTY_ANNOTATION}{name}"), format!("uint64 {number}").into());
+                .insert(format!("{PROPERTY_ANNOTATION}{name}"), raw(&format!("uint64 {number}")));
         }
         let (linux, annotations) = (to_raw_value(&linux)?, to_raw_value(&annotations)?);
         let mut document = original.clone();
@@ -126,121 +130,169 @@ impl Edits {
                 resources.remove("cpu", "quota");
                 resources.remove("cpu", "period");
             } else {
-                resources.set("cpu", "quota", json!(i64::try_from(pair.quota).unwrap_or(-1)));
-                resources.set("cpu", "period", json!(pair.period));
+                resources.set("cpu", "quota", &i64::try_from(pair.quota).unwrap_or(-1));
+                resources.set("cpu", "period", &pair.period);
             }
             resources.replace(
                 "unified",
                 "cpu.max",
-                crate::value::Value::Bandwidth(pair).to_string().into(),
+                &crate::value::Value::Bandwidth(pair).to_string(),
             );
         }
         if let Some(burst) = self.burst {
-            resources.replace("cpu", "burst", json!(burst));
-            resources.replace("unified", "cpu.max.burst", burst.to_string().into());
+            resources.replace("cpu", "burst", &burst);
+            resources.replace("unified", "cpu.max.burst", &burst.to_string());
         }
         resources
     }
 }
+
+impl TryFrom<Box<RawValue>> for Resources {
+    type Error = serde_json::Error;
+
+    /// Sorts the groups and their fields. Of a repeated key the last one counts, as in runc.
+    fn try_from(text: Box<RawValue>) -> serde_json::Result<Self> {
+        let mut groups: OwnedObject = serde_json::from_str(text.get())?;
+        for group in groups.values_mut() {
+            if let Some(fields) = as_object(group) {
+                *group = raw(&fields);
+            }
+        }
+        Ok(Self(raw(&groups)))
+    }
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self(raw(&Object::new()))
+    }
+}
+
+impl PartialEq for Resources {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
+}
+
+impl Eq for Resources {}
 
 impl Resources {
     pub fn parse(bytes: &[u8]) -> serde_json::Result<Self> {
         serde_json::from_slice(bytes)
     }
 
+    /// An error starts with the field that is wrong, such as `cpu.quota`.
     pub fn typed(&self) -> serde_json::Result<LinuxResources> {
-        serde_json::from_value(Json::Object(self.clone().without_devices().0)).map_err(|error| {
-            match self.field_that_gives(&error.to_string()) {
-                Some(field) => serde::de::Error::custom(format_args!("{field}: {error}")),
-                None => error,
-            }
+        let Self(text) = self.without_devices();
+        serde_path_to_error::deserialize(&*text).map_err(|error| {
+            // The line and column count from the start of our copy, so they would mislead.
+            let message = error.to_string();
+            let without_position = message.rsplit_once(" at line ").map(|(start, _)| start);
+            serde::de::Error::custom(without_position.unwrap_or(&message))
         })
     }
 
-    /// serde does not say where a value is wrong, so each is read alone.
-    fn field_that_gives(&self, error: &str) -> Option<String> {
-        let gives = |group: &str, value: Json| {
-            serde_json::from_value::<LinuxResources>(json!({group: value}))
-                .is_err_and(|alone| alone.to_string() == error)
-        };
-        let (group, fields) = self.0.iter().find(|&(group, all)| gives(group, all.clone()))?;
-        let mut fields = fields.as_object().into_iter().flatten();
-        Some(match fields.find(|&(name, value)| gives(group, json!({name: value}))) {
-            Some((name, _)) => format!("{group}.{name}"),
-            None => group.clone(),
-        })
-    }
-
-    /// An update that names half of a pair keeps the other half, as runtimes do.
+    /// An update that sets only one of quota and period, or only one of the memory and swap
+    /// limits, keeps the earlier value of the other, as runtimes do.
     #[must_use]
     pub fn completed_from(self, earlier: &Self) -> Self {
         let mut completed = self.without_devices();
-        for (group, halves) in [("cpu", ["quota", "period"]), ("memory", ["limit", "swap"])] {
-            if halves.iter().any(|half| completed.get(group, half).is_some()) {
-                for half in halves {
-                    if let (None, Some(kept)) =
-                        (completed.get(group, half), earlier.get(group, half))
-                    {
-                        completed.set(group, half, kept.clone());
-                    }
-                }
+        for (group, pair) in [("cpu", ["quota", "period"]), ("memory", ["limit", "swap"])] {
+            let missing = match pair.map(|field| completed.get(group, field).is_some()) {
+                [false, true] => pair[0],
+                [true, false] => pair[1],
+                _ => continue,
+            };
+            if let Some(value) = earlier.get(group, missing) {
+                completed.set(group, missing, value);
             }
         }
         completed
     }
 
-    /// These resources, and of `earlier` the fields that they leave unset.
+    /// Merges these resources over `earlier`: a field that is unset here keeps its earlier value.
     #[must_use]
     pub fn over(&self, earlier: &Self) -> Self {
-        let mut merged = earlier.clone();
-        for (group, fields) in &self.0 {
-            match fields {
-                Json::Null => {}
-                Json::Object(fields) => fields
-                    .iter()
-                    .filter(|(field, _)| {
-                        self.get(group, field).is_some() || earlier.get(group, field).is_none()
-                    })
-                    .for_each(|(field, value)| merged.set(group, field, value.clone())),
-                list => drop(merged.0.insert(group.clone(), list.clone())),
+        let mut merged: OwnedObject = serde_json::from_str(earlier.0.get()).unwrap_or_default();
+        for (name, group) in self.groups().into_iter().filter(|(_, group)| group.get() != "null") {
+            let Some(fields) = as_object(group) else {
+                merged.insert(name, group.to_owned());
+                continue;
+            };
+            let mut kept = merged.get(&name).and_then(|group| as_object(group)).unwrap_or_default();
+            for (field, value) in fields {
+                if is_set(&field, value) || !kept.get(&field).is_some_and(|old| is_set(&field, old))
+                {
+                    kept.insert(field, value);
+                }
+            }
+            if !kept.is_empty() {
+                merged.insert(name, raw(&kept));
             }
         }
-        merged
+        Self(raw(&merged))
     }
 
     /// Device rules are checked against the kernel, never against the spec.
-    fn without_devices(mut self) -> Self {
-        self.0.remove("devices");
-        self
+    fn without_devices(&self) -> Self {
+        let mut groups = self.groups();
+        groups.remove("devices");
+        Self(raw(&groups))
     }
 
-    /// Null is unset; so is zero, except where it turns something off.
-    fn get(&self, group: &str, field: &str) -> Option<&Json> {
-        let zero_counts = matches!(field, "burst" | "idle" | "swappiness");
-        self.0
-            .get(group)?
-            .get(field)
-            .filter(|value| !value.is_null() && (zero_counts || **value != 0))
+    fn groups(&self) -> Object<'_> {
+        as_object(&self.0).unwrap_or_default()
     }
 
-    fn set(&mut self, group: &str, field: &str, value: Json) {
-        match self.0.get_mut(group) {
-            Some(Json::Object(fields)) => fields.insert(field.to_owned(), value),
-            _ => self.0.insert(group.to_owned(), json!({ field: value })),
-        };
+    /// `None` if the group is missing or is not an object.
+    fn fields(&self, group: &str) -> Option<Object<'_>> {
+        as_object(self.groups().get(group)?)
+    }
+
+    fn with_group(&self, group: &str, fields: &Object<'_>) -> Self {
+        let (mut groups, fields) = (self.groups(), raw(fields));
+        groups.insert(group.to_owned(), &fields);
+        Self(raw(&groups))
+    }
+
+    fn get(&self, group: &str, field: &str) -> Option<&RawValue> {
+        self.fields(group)?.remove(field).filter(|value| is_set(field, value))
+    }
+
+    fn set(&mut self, group: &str, field: &str, value: &(impl Serialize + ?Sized)) {
+        let (mut fields, value) = (self.fields(group).unwrap_or_default(), raw(value));
+        fields.insert(field.to_owned(), &value);
+        *self = self.with_group(group, &fields);
     }
 
     fn remove(&mut self, group: &str, field: &str) {
-        if let Some(Json::Object(fields)) = self.0.get_mut(group) {
+        if let Some(mut fields) = self.fields(group) {
             fields.remove(field);
+            *self = self.with_group(group, &fields);
         }
     }
 
-    fn replace(&mut self, group: &str, field: &str, value: Json) {
+    /// Changes a field only if it is already set.
+    fn replace(&mut self, group: &str, field: &str, value: &impl Serialize) {
         if self.get(group, field).is_some() {
             self.set(group, field, value);
         }
     }
+}
+
+/// Null means unset. So does zero, except in the fields where it turns something off.
+fn is_set(field: &str, value: &RawValue) -> bool {
+    let zero_counts = matches!(field, "burst" | "idle" | "swappiness");
+    value.get() != "null" && (zero_counts || value.get() != "0")
+}
+
+fn as_object(value: &RawValue) -> Option<Object<'_>> {
+    serde_json::from_str(value.get()).ok()
+}
+
+/// Encoding cannot fail here: the values are numbers, strings, and maps whose keys are strings.
+fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {
+    to_raw_value(value).unwrap_or_default()
 }
 
 /// A member of an object; one that is missing or null is empty.
@@ -255,4 +307,52 @@ fn member<'a, T: Default + Deserialize<'a>>(
 
 fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resources(json: &str) -> Resources {
+        Resources::parse(json.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn an_edit_passes_on_what_it_does_not_know() {
+        let unknown = format!("{}1e999{}", "[".repeat(200), "]".repeat(200));
+        let spec = |burst: u64| {
+            let resources =
+                format!(r#"{{"cpu":{{"burst":{burst},"new":{unknown}}},"devices":[7]}}"#);
+            format!(r#"{{"linux":{{"resources":{resources}}}}}"#).into_bytes()
+        };
+        let edits = Edits { burst: Some(2), ..Edits::default() };
+        assert_eq!(edits.apply_to_spec(&spec(9)).unwrap(), spec(2));
+        let typed = Spec::parse(&spec(9)).unwrap().resources.typed().unwrap();
+        assert_eq!(typed.cpu().as_ref().unwrap().burst(), Some(9));
+    }
+
+    #[test]
+    fn order_spacing_and_overridden_keys_make_no_difference() {
+        let untidy = r#"{"pids": 1, "cpu": {"quota": 1, "period": 5, "quota": 2}, "pids": null}"#;
+        assert_eq!(resources(untidy), resources(r#"{"cpu":{"period":5,"quota":2},"pids":null}"#));
+        assert!(resources(untidy).typed().is_ok());
+    }
+
+    #[test]
+    fn a_merge_replaces_lists_and_skips_what_is_unset() {
+        let earlier =
+            resources(r#"{"cpu":{"burst":5,"shares":2},"hugepageLimits":[1],"pids":{"limit":3}}"#);
+        let update = resources(
+            r#"{"cpu":{"burst":0,"shares":0},"hugepageLimits":[],"memory":{},"pids":null}"#,
+        );
+        let merged = r#"{"cpu":{"burst":0,"shares":2},"hugepageLimits":[],"pids":{"limit":3}}"#;
+        assert_eq!(update.over(&earlier), resources(merged));
+    }
+
+    #[test]
+    fn an_error_names_the_field_and_no_position() {
+        let wrong = resources(r#"{"hugepageLimits":[{"pageSize":"2MB","limit":"1"}]}"#);
+        let expected = r#"hugepageLimits[0].limit: invalid type: string "1", expected i64"#;
+        assert_eq!(wrong.typed().unwrap_err().to_string(), expected);
+    }
 }

@@ -9,6 +9,14 @@ pub fn cgward() -> Command {
     Command::new(programs().join("cgward"))
 }
 
+/// A command that runs the node tool, which aborts if it allocates more than `mebibytes`.
+pub fn cgward_with_memory(mebibytes: u32) -> Command {
+    let mut command = Command::new("sh");
+    command.arg("-c").arg(format!(r#"ulimit -d {} && exec "$0" "$@""#, mebibytes << 10));
+    command.arg(programs().join("cgward"));
+    command
+}
+
 /// A command that runs the shim.
 pub fn shim() -> Command {
     Command::new(programs().join("containerd-shim-cgward-v2"))

@@ -1,8 +1,8 @@
 //! `cgward events`, on a copy of a node's record. The lines are of format 1, as shims store it.
 
-use std::process::Output;
+use std::process::{Command, Output};
 
-use cgward_tests::cgward;
+use cgward_tests::{cgward, cgward_with_memory};
 use serde_json::Value;
 
 const OLDER: &str = r#"
@@ -16,7 +16,8 @@ fn events(files: &[(&str, &str)], arguments: &[&str]) -> Output {
     for (name, lines) in files {
         std::fs::write(record.path().join(name), lines).unwrap();
     }
-    cgward().args(["events", "--record"]).arg(record.path()).args(arguments).output().unwrap()
+    let mut command = cgward_with_memory(100);
+    command.args(["events", "--record"]).arg(record.path()).args(arguments).output().unwrap()
 }
 
 const BOTH: &[(&str, &str)] = &[("events.1.jsonl", OLDER), ("events.jsonl", NEWER)];
@@ -49,4 +50,62 @@ fn a_filter_keeps_one_pod_or_container() {
 fn a_node_with_no_record_has_no_events() {
     let output = events(&[], &[]);
     assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"No events.\n"[..]));
+}
+
+#[test]
+fn every_action_and_field_of_a_released_shim_opens_whole() {
+    let lines = [
+        ("repaired", "warn"),
+        ("refused", "fail"),
+        ("would-repair", "warn"),
+        ("would-refuse", "warn"),
+        ("reported", "warn"),
+        ("unknown", "unknown"),
+    ]
+    .map(|(action, status)| {
+        format!(
+            r#"{{"version":1,"time":1700000000123,"container_id":"c","id":"durability","status":"{status}","message":"m","remedy":"r","files":["/a.conf"],"subject":{{"namespace":"n","pod":"p","container":"app","handler":"h"}},"action":"{action}"}}"#
+        )
+    });
+    let output =
+        events(&[("events.jsonl", &format!("\n{}", lines.join("\n")))], &["--output=json"]);
+    assert!(output.stderr.is_empty(), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let expected = lines.map(|line| {
+        let mut event: Value = serde_json::from_str(&line).unwrap();
+        event.as_object_mut().unwrap().remove("version");
+        event["time"] = "2023-11-14T22:13:20Z".into();
+        event
+    });
+    assert_eq!(report["findings"].as_array().unwrap(), &expected);
+}
+
+#[test]
+fn a_huge_line_is_left_out_without_being_parsed() {
+    let huge = format!(r#"{{"version":1,"new":[{}0]}}"#, "[0],".repeat(3_500_000));
+    let output = events(&[("events.jsonl", &(huge + OLDER))], &[]);
+    assert!(String::from_utf8_lossy(&output.stdout).ends_with("mended\n"), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("too long"), "{output:?}");
+}
+
+#[test]
+fn what_is_not_a_record_is_never_taken_for_an_empty_one() {
+    let root = tempfile::tempdir().unwrap();
+    let prepare = "mkdir fifo device link; mkfifo fifo/events.jsonl; \
+                   ln -s /dev/null device/events.jsonl; ln -s absent link/events.1.jsonl";
+    assert!(
+        Command::new("sh").args(["-ec", prepare]).current_dir(&root).status().unwrap().success()
+    );
+    for (record, code, words) in [
+        ("absent", 64, "--record absent: no such directory"),
+        ("fifo/events.jsonl", 64, "not a directory"),
+        ("fifo", 2, "fifo/events.jsonl: it is not a regular file"),
+        ("device", 2, "not a regular file"),
+        ("link", 2, "cannot read link/events.1.jsonl"),
+    ] {
+        let output =
+            cgward().args(["events", "--record", record]).current_dir(&root).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(code) && errors.contains(words), "{output:?}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Output;
 
-use cgward_tests::cgward;
+use cgward_tests::{cgward, cgward_with_memory};
 use serde_json::{Value, json};
 
 const IN_A_SLICE: &str = "kubepods-pod1.slice:cri-containerd:abc";
@@ -120,4 +120,43 @@ fn bad_input_is_misuse_and_is_named() {
     }
     let output = run_in(Path::new("/"), "absent/config.json --systemd new");
     assert_eq!(output.status.code(), Some(64));
+}
+
+#[test]
+fn many_small_objects_need_little_memory_wherever_they_are() {
+    // As a parsed tree, these take over 120 MiB.
+    let objects = format!("[{}{{}}]", r#"{"a":1},"#.repeat(200_000));
+    let small = r#"{"linux":{"resources":{"pids":{"limit":7}}}}"#.to_owned();
+    for (config, options) in [
+        (small.replace(r#""pids""#, &format!(r#""new":{objects},"pids""#)), "{}".to_owned()),
+        (small.replace(r#""limit""#, &format!(r#""new":{objects},"limit""#)), "{}".to_owned()),
+        (small.clone(), format!(r#"{{"new":{objects}}}"#)),
+    ] {
+        let bundle = tempfile::tempdir().unwrap();
+        std::fs::write(bundle.path().join("config.json"), config).unwrap();
+        std::fs::write(bundle.path().join("options.json"), options).unwrap();
+        let mut command = cgward_with_memory(64);
+        command.args(["explain", "--cgroup=v2", "--output=json"]).arg(bundle.path());
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(plan["cgroup_files"], json!({"pids.max": "7"}));
+    }
+}
+
+/// A `cgward.json` with every field that release 0.1.0 writes.
+const STATE_OF_0_1_0: &str = r#"{"version":1,"state":{"driver":"systemd","handler_driver":"cgroupfs","spec":{"cgroups_path":"kubepods-pod1.slice:cri-containerd:abc","resources":{"blockIO":{"weight":300},"cpu":{"cpus":"0-1","period":100000,"quota":41700,"shares":427},"hugepageLimits":[{"limit":0,"pageSize":"2MB"}],"memory":{"limit":67108864,"swap":67108864},"new":[null],"pids":{"limit":9},"unified":{"memory.oom.group":"1"}},"annotated_properties":["TimeoutStopUSec"],"subject":{"namespace":"shop","pod":"web","container":"app"}},"cgroup_files":{"cpu.max":"41700 100000","memory.oom.group":"1"},"written_back":["memory.oom.group"]}}"#;
+
+#[test]
+fn the_bundle_state_of_a_released_shim_gives_the_same_plan_as_its_spec() {
+    let bundle = tempfile::tempdir().unwrap();
+    std::fs::write(bundle.path().join("cgward.json"), STATE_OF_0_1_0).unwrap();
+    let output = run_in(bundle.path(), ". --cgroup v2 --output json");
+    let from_state: Value = serde_json::from_slice(&output.stdout).unwrap();
+
+    let stored: Value = serde_json::from_str(STATE_OF_0_1_0).unwrap();
+    let resources = &stored["state"]["spec"]["resources"];
+    let spec = json!({"linux": {"cgroupsPath": IN_A_SLICE, "resources": resources}});
+    assert_eq!(from_state, plan(&spec, "", "--cgroup v2 --systemd-cgroup false").1);
+    assert_eq!(from_state["cgroup_files"]["cpu.max"], "41700 100000");
 }

@@ -52,13 +52,19 @@ fn in_bundle(bundle: Option<&Path>, spec: impl FnOnce() -> Result<Spec>) -> Resu
             state: Some(state),
         });
     }
-    let options =
-        bundle.and_then(|bundle| read_limited(&bundle.join("options.json"), MAX_SPEC_BYTES).ok());
-    let options =
-        options.and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
-    let handler =
-        options.map(|options| Driver::from_systemd_cgroup(options["systemd_cgroup"] == true));
+    let handler = bundle.and_then(driver_in_options);
     Ok(Source { spec: spec()?, handler, state: None })
+}
+
+/// The driver in the `options.json` that the stock shim leaves in a bundle.
+fn driver_in_options(bundle: &Path) -> Option<Driver> {
+    #[derive(serde::Deserialize)]
+    struct Options {
+        systemd_cgroup: Option<bool>,
+    }
+    let bytes = read_limited(&bundle.join("options.json"), MAX_SPEC_BYTES).ok()?;
+    let options: Options = serde_json::from_slice(&bytes).ok()?;
+    Some(Driver::from_systemd_cgroup(options.systemd_cgroup == Some(true)))
 }
 
 fn read_spec(path: &Path) -> Result<Spec> {
@@ -70,7 +76,7 @@ fn read_spec(path: &Path) -> Result<Spec> {
     };
     let mut bytes = Vec::new();
     let limit = MAX_SPEC_BYTES as u64 + 1;
-    // Not `read_limited`: here a pipe, as from `<(ctr oci spec)`, is worth waiting for.
+    // `read_limited` would not wait for a pipe, such as the one from `<(ctr oci spec)`.
     let read = match path == Path::new("-") {
         true => std::io::stdin().take(limit).read_to_end(&mut bytes),
         false => {

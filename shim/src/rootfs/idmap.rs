@@ -2,33 +2,20 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use nix::NixPath;
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use nix::sched::{CloneFlags, clone};
 use nix::sys::signal::{SIGKILL, kill};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::options::{escape, unescape};
 
 /// Where in the bundle an overlay's mapped layers are mounted while the overlay is made.
 const STAGE: &str = "idmapped";
-
-const OPEN_TREE_CLONE: libc::c_int = 1;
-const MOVE_MOUNT_F_EMPTY_PATH: libc::c_int = 4;
-const MOUNT_ATTR_RDONLY: u64 = 1;
-const MOUNT_ATTR_IDMAP: u64 = 0x10_0000;
-
-/// The kernel's `struct mount_attr`.
-#[repr(C)]
-struct MountAttributes {
-    set: u64,
-    clear: u64,
-    propagation: u64,
-    user_namespace: u64,
-}
 
 /// A user namespace that exists only to describe a mapping.
 pub struct Mapping(File);
@@ -66,38 +53,32 @@ impl Mapping {
         for (index, layer) in layers.iter_mut().filter(|layer| !layer.is_empty()).enumerate() {
             let view = bundle.join(STAGE).join(index.to_string());
             fs::create_dir_all(&view)?;
-            self.bind(&unescape(layer), &view, MOUNT_ATTR_RDONLY)?;
+            self.bind(&unescape(layer), &view, libc::MOUNT_ATTR_RDONLY)?;
             *layer = escape(&view);
         }
         Ok(staged)
     }
 
     fn bind(&self, source: &Path, target: &Path, extra_attributes: u64) -> io::Result<()> {
-        let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC | libc::AT_RECURSIVE;
-        // SAFETY: the path is a C string that outlives the call.
-        let tree = source.with_nix_path(|source| unsafe {
-            libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, source.as_ptr(), flags)
-        })?;
-        // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
-        let tree = unsafe { OwnedFd::from_raw_fd(Errno::result(tree)? as libc::c_int) };
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_RECURSIVE;
+        let tree = open_tree(CWD, source, flags)?;
 
-        let attributes = MountAttributes {
-            set: MOUNT_ATTR_IDMAP | extra_attributes,
-            clear: 0,
+        let attributes = libc::mount_attr {
+            attr_set: libc::MOUNT_ATTR_IDMAP | extra_attributes,
+            attr_clr: 0,
             propagation: 0,
-            user_namespace: self.0.as_raw_fd().unsigned_abs().into(),
+            userns_fd: self.0.as_raw_fd().unsigned_abs().into(),
         };
         let (fd, empty) = (tree.as_raw_fd(), c"".as_ptr());
         let (flags, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
-        // SAFETY: the kernel reads `size` bytes of `attributes` and the empty C string.
+        // SAFETY: the kernel reads `size` bytes of `attributes` and the empty C string. rustix has
+        // no wrapper for this call.
         Errno::result(unsafe {
             libc::syscall(libc::SYS_mount_setattr, fd, empty, flags, &raw const attributes, size)
         })?;
-        // SAFETY: both paths are C strings that outlive the call.
-        Errno::result(target.with_nix_path(|target| unsafe {
-            let flags = MOVE_MOUNT_F_EMPTY_PATH;
-            libc::syscall(libc::SYS_move_mount, fd, empty, libc::AT_FDCWD, target.as_ptr(), flags)
-        })?)?;
+        move_mount(&tree, c"", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
         Ok(())
     }
 }

@@ -16,6 +16,7 @@ use containerd_shim_protos::api::Mount;
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{SysconfVar, sysconf};
 use tokio::task::spawn_blocking;
 
 use self::options::MountOptions;
@@ -85,8 +86,8 @@ fn mount_now(mount: &Mount, target: &Path, bundle: &Path) -> Result<()> {
         .with_context(|| format!("attach {} to a loop device", mount.source))?;
     let source = device.as_ref().map_or(mount.source.as_str(), |device| &device.path);
 
-    // SAFETY: sysconf takes no pointers.
-    let page_size = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096);
+    let page_size =
+        sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize);
     let (data, directory) = options.data(page_size)?;
     let data = Some(data.as_str()).filter(|data| !data.is_empty());
     let call = || nix::mount::mount(Some(source), target, Some(mount.type_.as_str()), flags, data);

@@ -2,13 +2,12 @@
 //! closes or writes to 5 when it is ready.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
 use tokio::time::timeout;
 
 use super::target::LoggerCommand;
@@ -50,7 +49,10 @@ impl Logger {
         let (stdout_reader, stdout) = pipe::owned_by(owner)?;
         let (stderr_reader, stderr) = pipe::owned_by(owner)?;
         let (ready, ready_writer) = io::pipe()?;
-        let passed = [lift(stdout_reader)?, lift(stderr_reader)?, lift(ready_writer.into())?];
+        // Renumbered to above 5, so that placing one descriptor cannot overwrite another.
+        let renumber = |fd: OwnedFd| rustix::io::fcntl_dupfd_cloexec(fd, 6);
+        let passed =
+            [renumber(stdout_reader)?, renumber(stderr_reader)?, renumber(ready_writer.into())?];
 
         let mut command = Command::new(&logger.program);
         command
@@ -90,11 +92,4 @@ impl Drop for Logger {
     fn drop(&mut self) {
         self.0.kill_group();
     }
-}
-
-/// Renumbers `fd` to above 5, so that placing one descriptor cannot overwrite another.
-fn lift(fd: OwnedFd) -> io::Result<OwnedFd> {
-    let lifted = fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(6))?;
-    // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
-    Ok(unsafe { OwnedFd::from_raw_fd(lifted) })
 }
