@@ -203,6 +203,44 @@ fn delete_removes_the_container_with_the_saved_runtime() {
     assert_eq!(fs::read_to_string(runtime + ".call").unwrap(), expected);
 }
 
+/// Signals by their numbers on Linux: HUP, USR1, USR2, PIPE, ALRM, then TSTP to PWR, and the
+/// real-time ones that no C library keeps for itself.
+fn stray_signals() -> impl Iterator<Item = u32> {
+    [1, 10, 12, 13, 14].into_iter().chain(20..=30).chain(35..=64)
+}
+
+#[test]
+fn the_shim_survives_stray_signals() {
+    let node = Node::new();
+    let address = node.start("pod", IN_POD);
+    let pid = shim_pid(&address, V3);
+    for signal in stray_signals() {
+        let kill = std::process::Command::new("sh")
+            .arg("-c")
+            .arg(format!("kill -{signal} {pid}"))
+            .status();
+        assert!(kill.unwrap().success());
+        assert!(call(&address, V3, "Connect").is_ok(), "no answer after signal {signal}");
+    }
+}
+
+#[test]
+fn the_runtime_starts_with_no_stray_signal_ignored_or_blocked() {
+    let node = Node::new();
+    let runtime = node.runtime(r#"exec grep -E '^Sig(Blk|Ign)' /proc/self/status >"$0.masks""#);
+    let options = format!(r#"{{"binary_name":"{runtime}"}}"#);
+    fs::write(node.bundle("c", "{}").join("options.json"), options).unwrap();
+    node.delete("c");
+
+    let masks = fs::read_to_string(runtime + ".masks").unwrap();
+    let parse = |line: &str| u64::from_str_radix(line.split_once('\t').unwrap().1, 16).unwrap();
+    let [blocked, ignored] = masks.lines().map(parse).collect::<Vec<_>>()[..] else {
+        panic!("{masks}")
+    };
+    let stray: u64 = stray_signals().map(|signal| 1 << (signal - 1)).sum();
+    assert_eq!((blocked, ignored & stray), (0, 0), "{masks}");
+}
+
 #[test]
 fn delete_answers_even_without_a_bundle() {
     let response = Node::new().delete("vanished");

@@ -5,6 +5,7 @@ mod delete;
 pub mod handshake;
 mod info;
 mod placement;
+mod signals;
 pub(crate) mod socket;
 mod start;
 
@@ -41,6 +42,7 @@ enum Action {
 }
 
 pub fn main() -> ExitCode {
+    signals::survive_stray_signals();
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let (action, flags) = match parse(&arguments) {
         Ok(parsed) => parsed,
@@ -116,18 +118,22 @@ fn reply(bytes: &[u8]) -> Result<()> {
     output.write_all(bytes).and_then(|()| output.flush()).context("write the reply")
 }
 
-/// Runs `work` on this thread, with children being collected. Two more threads come and go for
-/// calls that can block, such as mounts.
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
+/// The event loop has one thread. Calls that can block, such as mounts and writes to a log file,
+/// get threads that exit when idle. Each stream has at most one write in progress, so their number
+/// needs no limit of ours, and with one a stalled log disk would hold up the pod's mounts.
+pub(crate) fn event_loop() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(2)
         // The default is large enough for the kernel to back it with a huge page.
         .thread_stack_size(512 << 10)
         .thread_keep_alive(Duration::from_millis(200))
         .max_io_events_per_tick(32)
         .build()
-        .context("start the event loop")?;
+}
+
+/// Runs `work` on this thread, and reaps child processes meanwhile.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = event_loop().context("start the event loop")?;
     let outcome = runtime.block_on(async {
         reaper::start().context("become a subreaper")?;
         work.await

@@ -2,6 +2,7 @@
 //! succeeded, and closed when the process is deleted.
 
 mod console;
+mod log_file;
 mod logger;
 pub(crate) mod pipe;
 mod sink;
@@ -93,9 +94,15 @@ pub(crate) async fn prepare(
     let mut ends = ProcessEnds::default();
     let mut logger = None;
     let [stdout, stderr] = match &request.target {
-        Target::Fifos if request.terminal => [Sink::named(&request.stdout)?, None],
-        Target::Fifos => [Sink::named(&request.stdout)?, Sink::named(&request.stderr)?],
-        Target::File(path) => [Some(Sink::log_file(path)?), Some(Sink::log_file(path)?)],
+        Target::Fifos if request.terminal => [Sink::named(&request.stdout, deadline).await?, None],
+        Target::Fifos => [
+            Sink::named(&request.stdout, deadline).await?,
+            Sink::named(&request.stderr, deadline).await?,
+        ],
+        Target::File(path) => [
+            Some(Sink::log_file(path, deadline).await?),
+            Some(Sink::log_file(path, deadline).await?),
+        ],
         Target::Logger(command) => {
             let (started, [stdout, stderr]) = Logger::start(command, owner, deadline).await?;
             logger = Some(started);

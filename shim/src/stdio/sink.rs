@@ -1,23 +1,25 @@
 //! The far end of an output stream. Whatever goes wrong there, the process is never sent SIGPIPE.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use nix::poll::PollFlags;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
+use super::log_file::LogFile;
 use super::pipe::{self, End};
 use super::target::fifo_path;
+use crate::deadline::Deadline;
 use crate::error::{Context, Result};
 
 const BUFFER_SIZE: usize = 16 << 10;
 
 pub enum Sink {
     Pipe { writer: End, fifo: Option<Fifo> },
-    File { file: File, is_failing: bool },
+    File(LogFile),
     Discard,
 }
 
@@ -29,40 +31,25 @@ pub struct Fifo {
 
 impl Sink {
     /// A fifo, or an existing file in its place; `None` for an empty name.
-    pub fn named(name: &str) -> Result<Option<Self>> {
-        let open = |path: PathBuf| {
-            if !fs::metadata(&path)?.file_type().is_fifo() {
-                return Self::append_to(&path);
-            }
-            let (spare_reader, writer) = pipe::open_fifo(&path)?;
-            Ok(Self::Pipe {
-                writer: pipe::writing(writer)?,
-                fifo: Some(Fifo { path, spare_reader }),
-            })
-        };
-        let sink = (!name.is_empty()).then(|| open(fifo_path(name)));
-        sink.transpose().with_context(|| format!("open {name}"))
+    pub async fn named(name: &str, deadline: Deadline) -> Result<Option<Self>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        let (path, what) = (fifo_path(name), format!("open {name}"));
+        if !fs::metadata(&path).context(&what)?.file_type().is_fifo() {
+            return Self::log_file(&path, deadline).await.map(Some);
+        }
+        let (spare_reader, writer) = pipe::open_fifo(&path).context(&what)?;
+        let writer = pipe::writing(writer).context(&what)?;
+        Ok(Some(Self::Pipe { writer, fifo: Some(Fifo { path, spare_reader }) }))
     }
 
-    pub fn log_file(path: &Path) -> Result<Self> {
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| Self::append_to(path))
-            .with_context(|| format!("open the log file {}", path.display()))
+    pub async fn log_file(path: &Path, deadline: Deadline) -> Result<Self> {
+        LogFile::open(path, deadline).await.map(Self::File)
     }
 
     pub fn pipe(writer: OwnedFd) -> io::Result<Self> {
         Ok(Self::Pipe { writer: pipe::writing(writer)?, fifo: None })
-    }
-
-    fn append_to(path: &Path) -> io::Result<Self> {
-        let mut options = File::options();
-        options
-            .append(true)
-            .create(true)
-            .mode(0o644)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        Ok(Self::File { file: options.open(path)?, is_failing: false })
     }
 
     /// Takes all that comes from `source`.
@@ -86,14 +73,7 @@ impl Sink {
                     self.give_up(&error);
                 }
             }
-            // A full disk may clear, so every write is tried.
-            Self::File { file, is_failing } => {
-                let failure = file.write_all(bytes).err();
-                if let Some(error) = failure.as_ref().filter(|_| !*is_failing) {
-                    log::warn!("dropping output until its log file takes it again: {error}");
-                }
-                *is_failing = failure.is_some();
-            }
+            Self::File(file) => file.write(bytes).await,
             Self::Discard => {}
         }
     }
@@ -106,11 +86,15 @@ impl Sink {
     /// Ends the stream. A fifo that nobody has open would lose its content, so this first waits
     /// for a reader: a containerd that was down at the exit still gets the last lines.
     pub async fn close(self) {
-        if let Self::Pipe { writer, fifo: Some(Fifo { path, spare_reader }) } = self {
-            drop(spare_reader);
-            if let Err(error) = await_reader(&writer, &path).await {
-                log::debug!("not waiting for a reader of {}: {error}", path.display());
+        match self {
+            Self::Pipe { writer, fifo: Some(Fifo { path, spare_reader }) } => {
+                drop(spare_reader);
+                if let Err(error) = await_reader(&writer, &path).await {
+                    log::debug!("not waiting for a reader of {}: {error}", path.display());
+                }
             }
+            Self::File(file) => file.close().await,
+            Self::Pipe { fifo: None, .. } | Self::Discard => {}
         }
     }
 }
