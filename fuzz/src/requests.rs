@@ -3,7 +3,7 @@
 use cgward_shim::launch::handshake::{self, Environment};
 use cgward_shim::options::Options;
 use cgward_shim::rootfs::options::MountOptions;
-use cgward_shim::runtime::complaint;
+use cgward_shim::runtime::failure;
 use cgward_shim::stdio::target::Target;
 
 pub fn fuzz(input: &[u8]) {
@@ -15,7 +15,7 @@ pub fn fuzz(input: &[u8]) {
         typed.for_each(|any| drop(Options::from_any(Some(any))));
     }
     let _ = Options::from_toml(input);
-    let _ = complaint::in_log(input);
+    let _ = failure::in_log(input);
 
     let text = String::from_utf8_lossy(input);
     let _ = Target::parse(&text);

@@ -35,8 +35,8 @@ impl Containerd {
         Ok(list.namespaces.into_iter().map(|namespace| namespace.name).collect())
     }
 
-    /// Every container with its spec. That can exceed the message limit on a crowded node, where
-    /// [`Self::tasks`] and then [`Self::container`] for each cannot.
+    /// Every container with its spec. On a crowded node the answer can exceed the message limit; to
+    /// avoid that, call [`Self::tasks`] and then [`Self::container`] for each.
     pub async fn containers(&self, namespace: &str) -> Result<Vec<Container>, Error> {
         Ok(self.list::<ContainerList>(CONTAINERS, Some(namespace)).await?.containers)
     }

@@ -18,7 +18,7 @@ impl Cri {
         self.call("Status", &StatusRequest { verbose: true, ..Default::default() }).await
     }
 
-    /// The driver that the runtime tells the kubelet to use. containerd 1.x tells none.
+    /// The cgroup driver that the runtime reports to the kubelet. containerd 1.x reports none.
     pub async fn cgroup_driver(&self) -> Result<Option<CgroupDriver>, Error> {
         match self.call::<RuntimeConfigResponse>("RuntimeConfig", &Empty::new()).await {
             Ok(config) => Ok(config.linux.as_ref().and_then(|l| l.cgroup_driver.enum_value().ok())),
@@ -90,7 +90,7 @@ impl Cri {
         self.command("UpdateContainerResources", &request).await
     }
 
-    /// A timeout of zero leaves only the channel's deadline.
+    /// With a timeout of zero, only the channel's deadline applies.
     pub async fn exec_sync(
         &self,
         id: &str,

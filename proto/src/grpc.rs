@@ -197,7 +197,8 @@ async fn dial(socket: &Path) -> Result<SendRequest<Bytes>, Error> {
         .initial_connection_window_size(WINDOW_BYTES)
         .handshake(stream)
         .await?;
-    // Its failure reaches every call in flight, and it ends with the last sender.
+    // This task ends when the last sender is dropped. If it fails, every call in flight gets the
+    // error.
     tokio::spawn(connection);
     Ok(sender)
 }
@@ -230,7 +231,7 @@ fn frame(message: &impl Message) -> Result<Bytes, Error> {
     Ok(framed.into())
 }
 
-/// The one message of an answer's body.
+/// Decodes the single message in a response body.
 pub fn unframe<M: Message>(body: &[u8]) -> Result<M, Error> {
     match body.split_first_chunk::<PREFIX_BYTES>() {
         Some((&[0, a, b, c, d], message))

@@ -42,7 +42,7 @@ impl Bundle {
             .map_err(|error| Error::invalid(format_args!("read {}: {error}", path.display())))
     }
 
-    /// Leaves what `delete` needs to find the container if the shim dies.
+    /// Saves the options, which the `delete` command needs to find the container if the shim dies.
     pub fn save_options(&self, options: &Options) -> Result<()> {
         self.write("options.json", &serde_json::to_vec(options).context("encode the options")?)?;
         self.write("runtime", options.binary_name.as_bytes())

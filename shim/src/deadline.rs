@@ -22,7 +22,7 @@ impl Deadline {
     }
 
     /// Awaits `future`, or fails saying that `what` took too long.
-    pub async fn bound<T>(self, what: &str, future: impl Future<Output = T>) -> Result<T> {
+    pub async fn timeout<T>(self, what: &str, future: impl Future<Output = T>) -> Result<T> {
         timeout_at(self.0, future).await.map_err(|_| {
             Error::new(Code::DEADLINE_EXCEEDED, format_args!("{what} did not finish in time"))
         })

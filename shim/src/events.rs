@@ -16,15 +16,16 @@ use tokio::time::timeout;
 
 use crate::sync::lock;
 
-/// How many events wait for an absent containerd before the oldest is dropped.
+/// How many events are queued while containerd is down. Beyond that, the oldest is dropped.
 const QUEUE_LIMIT: usize = 1024;
-const CALL_LIMIT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// An event that containerd hears and rejects this often is given up, so that it blocks no other.
+/// An event that containerd rejects this many times is dropped, so that later ones can be sent.
 const REJECTION_LIMIT: u32 = 5;
 
-/// Wraps a message as containerd does: under its bare name, and without protobuf's reflection.
+/// Wraps a message in an `Any` as containerd does, with no host in the type URL. This avoids
+/// protobuf's reflection.
 pub fn pack<M: Message>(package: &str, message: &M) -> Any {
     Any {
         type_url: format!("{package}.{}", M::NAME),
@@ -35,9 +36,9 @@ pub fn pack<M: Message>(package: &str, message: &M) -> Any {
 }
 
 #[derive(Clone)]
-pub struct Events(Arc<Outbox>);
+pub struct Events(Arc<EventQueue>);
 
-struct Outbox {
+struct EventQueue {
     namespace: String,
     queue: Mutex<VecDeque<Envelope>>,
     progress: watch::Sender<Progress>,
@@ -47,20 +48,20 @@ struct Outbox {
 #[derive(Clone, Copy, Default)]
 struct Progress {
     published: u64,
-    /// Delivered or given up.
-    settled: u64,
+    /// The number of events that were delivered or dropped.
+    finished: u64,
 }
 
 impl Events {
     /// Starts the task that delivers to containerd's ttrpc socket at `address`.
     pub fn start(address: String, namespace: String) -> Self {
-        let outbox = Arc::new(Outbox {
+        let outbox = Arc::new(EventQueue {
             namespace,
             queue: Mutex::default(),
             progress: watch::Sender::default(),
             queued: Notify::new(),
         });
-        tokio::spawn(Courier { address, client: None, outbox: outbox.clone() }.run());
+        tokio::spawn(EventPublisher { address, client: None, outbox: outbox.clone() }.run());
         Self(outbox)
     }
 
@@ -72,7 +73,7 @@ impl Events {
     fn enqueue(&self, topic: &str, event: Any) {
         let mut queue = lock(&self.0.queue);
         if queue.len() >= QUEUE_LIMIT && queue.pop_front().is_some() {
-            self.0.progress.send_modify(|progress| progress.settled += 1);
+            self.0.progress.send_modify(|progress| progress.finished += 1);
         }
         queue.push_back(Envelope {
             timestamp: Some(Timestamp::now()).into(),
@@ -89,19 +90,20 @@ impl Events {
     pub async fn flush(&self, limit: Duration) {
         let mut progress = self.0.progress.subscribe();
         let goal = progress.borrow().published;
-        // Whoever asks has heard from containerd, so cut short any pause between attempts.
+        // The caller is serving a request, so containerd is up. End any wait between retries now.
         self.0.queued.notify_one();
-        let _ = timeout(limit, progress.wait_for(|progress| progress.settled >= goal)).await;
+        let _ = timeout(limit, progress.wait_for(|progress| progress.finished >= goal)).await;
     }
 }
 
-struct Courier {
+/// The task that sends each queued event to containerd, and reconnects until that succeeds.
+struct EventPublisher {
     address: String,
     client: Option<EventsClient>,
-    outbox: Arc<Outbox>,
+    outbox: Arc<EventQueue>,
 }
 
-impl Courier {
+impl EventPublisher {
     async fn run(mut self) {
         loop {
             let next = lock(&self.outbox.queue).pop_front();
@@ -112,7 +114,7 @@ impl Courier {
             };
             let request = ForwardRequest { envelope: Some(envelope).into(), ..Default::default() };
             Box::pin(self.deliver(&request)).await;
-            self.outbox.progress.send_modify(|progress| progress.settled += 1);
+            self.outbox.progress.send_modify(|progress| progress.finished += 1);
         }
     }
 
@@ -120,7 +122,7 @@ impl Courier {
         let topic = &request.envelope.topic;
         let (mut pause, mut rejections) = (Duration::ZERO, 0);
         loop {
-            match timeout(CALL_LIMIT, self.forward(request)).await {
+            match timeout(CALL_TIMEOUT, self.forward(request)).await {
                 Ok(Ok(())) => return,
                 Ok(Err(ttrpc::Error::RpcStatus(status))) => {
                     rejections += 1;

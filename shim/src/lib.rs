@@ -1,7 +1,8 @@
 //! A containerd runtime shim: one process per pod that serves the Task API and executes runc.
 //!
 //! [`launch`] is the command line. The daemon that it forks answers calls in `rpc`, finds the
-//! container in `service`, and acts on it in `container`. All of that runs on one thread.
+//! container in `service`, and acts on it in `container`. All of that runs on one thread; only
+//! mounts and writes to a log file use others.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 

@@ -6,11 +6,11 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use log::{LevelFilter, Log, Metadata, Record};
 
-/// A pipe takes this much whole or not at all, so lines never interleave.
+/// A write of at most this size to a pipe is atomic, so lines never interleave.
 const LINE_LIMIT: usize = libc::PIPE_BUF;
 
-/// Opens the log fifo of the current directory. Writes to it never block, and since the shim
-/// counts as a reader, lines wait in the fifo while containerd is down, until it is full.
+/// Opens the log fifo of the current directory. Writes to it never block. The shim opens it for
+/// reading too, so while containerd is down lines wait in the fifo until it is full.
 pub fn open_fifo() -> io::Result<File> {
     File::options().read(true).append(true).custom_flags(libc::O_NONBLOCK).open("log")
 }

@@ -16,7 +16,8 @@ use crate::error::{Error, Result};
 pub const SIZE_LIMIT: usize = 64 << 10;
 
 const RUNC_TYPE: &str = "containerd.runc.v1.Options";
-/// What CRI sends to a handler whose type is not `io.containerd.runc.v2`, by its two names.
+/// The two names of the message that CRI sends to a handler whose type is not
+/// `io.containerd.runc.v2`.
 const GENERIC_TYPES: [&str; 2] = ["runtimeoptions.v1.Options", "cri.runtimeoptions.v1.Options"];
 
 /// Serialized, this is the stock shim's `options.json`, so either shim can clean up after the other.

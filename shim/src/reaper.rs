@@ -1,4 +1,4 @@
-//! The one place that starts and collects child processes.
+//! The one place that starts and reaps child processes.
 //!
 //! The shim is a subreaper: containers become its children when runc exits, and so do their
 //! orphans. It must therefore wait for any child, and nothing else in the process may wait for one.
@@ -46,7 +46,7 @@ static TABLE: Mutex<Table> =
 /// The open-file limits that the shim was started with, if it has raised its own.
 static INHERITED_FILE_LIMITS: OnceLock<(libc::rlim_t, libc::rlim_t)> = OnceLock::new();
 
-/// Starts collecting children, on the current runtime.
+/// Starts reaping children, on the current tokio runtime.
 pub fn start() -> io::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child_signals = signal(SignalKind::child())?;
@@ -110,16 +110,16 @@ impl Child {
         (&mut self.exit).await.unwrap_or_else(|_| Exit::now(255))
     }
 
-    /// Kills the child with all that it started in its process group.
+    /// Kills the child's whole process group.
     pub fn kill_group(&self) {
-        if is_uncollected(self.pid) {
+        if is_unreaped(self.pid) {
             let _ = nix::sys::signal::killpg(Pid::from_raw(self.pid), nix::sys::signal::SIGKILL);
         }
     }
 }
 
-/// Starts `command` as the leader of a new process group. Call it on the runtime's thread, so
-/// that the child cannot be collected before it is known.
+/// Starts `command` as the leader of a new process group. Call it on the event loop's thread, so
+/// that the child cannot be reaped before it is registered.
 pub fn spawn(command: &mut Command) -> io::Result<Child> {
     if let Some(&(soft, hard)) = INHERITED_FILE_LIMITS.get() {
         // SAFETY: setrlimit is a plain system call, which is safe between fork and exec.
@@ -129,20 +129,22 @@ pub fn spawn(command: &mut Command) -> io::Result<Child> {
     Ok(Child::register(pid.cast_signed(), None))
 }
 
-/// Signals a child. Once it is collected its number may be another's, so this fails with `ESRCH`.
+/// Signals a child. Fails with `ESRCH` once it has been reaped, because its pid may have been
+/// reused.
 pub fn send_signal(pid: i32, signal: i32) -> Result<(), Errno> {
-    if !is_uncollected(pid) {
+    if !is_unreaped(pid) {
         return Err(Errno::ESRCH);
     }
     // SAFETY: kill takes no pointers. nix's wrapper has no real-time signals.
     Errno::result(unsafe { libc::kill(pid, signal) }).map(drop)
 }
 
-fn is_uncollected(pid: i32) -> bool {
+fn is_unreaped(pid: i32) -> bool {
     lock(&TABLE).children.contains_key(&pid)
 }
 
-/// Covers the time in which runc has started a process but not yet said which: it may already exit.
+/// Records the exits of unknown children while runc runs. The process that runc creates can exit
+/// before the shim has read its pid, and that exit must not be lost.
 pub struct Adoption(u64);
 
 impl Adoption {
@@ -160,7 +162,8 @@ impl Adoption {
             .iter()
             .filter(|(key, _)| *key == self.0)
             .find_map(|(_, exits)| exits.iter().rfind(|exit| exit.0 == pid).map(|exit| exit.1));
-        // If a child has this number now, the exit was that of an earlier holder of it.
+        // If a child has this pid now, the pid was reused and the recorded exit is another
+        // process's.
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         let is_gone = |_: &Exit| waitid(Id::Pid(Pid::from_raw(pid)), peek) == Err(Errno::ECHILD);
         Child::register(pid, seen.filter(is_gone))

@@ -1,4 +1,4 @@
-//! The Task service on the wire: decoding calls, and running each apart from its caller.
+//! The Task service over ttrpc: decodes each call, and runs it in a task of its own.
 
 use std::collections::HashMap;
 use std::pin::Pin;
@@ -19,8 +19,8 @@ use crate::service::Service;
 /// The two versions differ only in name.
 const SERVICES: [&str; 2] = ["containerd.task.v2.Task", "containerd.task.v3.Task"];
 
-/// The deadline of a call that brings none. It leaves room for a checkpoint of a large container.
-const DEFAULT_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// The timeout of a call that sets none. It is long enough to checkpoint a large container.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// One call in progress. It runs to its end even when its caller stops waiting.
 pub struct Call {
@@ -34,8 +34,8 @@ impl Call {
         self.caller.is_closed()
     }
 
-    /// Awaits `future` for as long as the caller does.
-    pub async fn while_wanted<T>(&self, future: impl Future<Output = T>) -> Result<T> {
+    /// Awaits `future`, or fails as soon as the caller stops waiting.
+    pub async fn unless_cancelled<T>(&self, future: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
             value = future => Ok(value),
@@ -81,7 +81,7 @@ const METHODS: [(&str, Method); 17] = [
     ("State", method!(c => |call, r: api::StateRequest| c.state(&r.exec_id)?)),
     (
         "Wait",
-        method!(c => |call, r: api::WaitRequest| call.while_wanted(c.wait(&r.exec_id)).await??),
+        method!(c => |call, r: api::WaitRequest| call.unless_cancelled(c.wait(&r.exec_id)).await??),
     ),
     ("Kill", method!(c => |call, r: api::KillRequest| empty(c.kill(&r, call.deadline).await?))),
     ("Exec", method!(c => |call, r: api::ExecProcessRequest| empty(c.add_exec(r)?))),
@@ -137,7 +137,7 @@ impl MethodHandler for Handler {
     /// is a task of its own, so neither that nor a panic leaves anything half done or unanswered.
     async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
         let limit = u64::try_from(request.timeout_nano).ok().filter(|&nanos| nanos > 0);
-        let deadline = Deadline::after(limit.map_or(DEFAULT_LIMIT, Duration::from_nanos));
+        let deadline = Deadline::after(limit.map_or(DEFAULT_TIMEOUT, Duration::from_nanos));
         let (caller, _waiting) = watch::channel(());
         let work = (self.method)(self.service.clone(), Call { deadline, caller }, request.payload);
         let answer = tokio::spawn(work).await.unwrap_or_else(|_| {

@@ -14,7 +14,7 @@ use crate::rpc::Call;
 use crate::sync::lock;
 
 /// containerd waits three seconds for `Shutdown`.
-const LAST_EVENTS_LIMIT: Duration = Duration::from_secs(2);
+const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Service {
     shared: Arc<Shared>,
@@ -25,7 +25,7 @@ pub struct Service {
 
 #[derive(Default)]
 struct Registry {
-    /// `None` holds an id while its container is being created.
+    /// `None` reserves an id while its container is being created.
     containers: BTreeMap<String, Option<Arc<Container>>>,
     closing: bool,
 }
@@ -40,7 +40,7 @@ impl Service {
         }
     }
 
-    /// Finds a container. If it is being created, the outcome of that decides.
+    /// Finds a container. If it is still being created, waits for that to succeed or fail.
     pub async fn container(&self, id: &str, call: &Call) -> Result<Arc<Container>> {
         loop {
             let create_ended = self.create_ended.notified();
@@ -49,7 +49,7 @@ impl Service {
                 Some(None) => {}
                 None => return Err(Error::not_found(format_args!("no container {id}"))),
             }
-            call.while_wanted(create_ended).await?;
+            call.unless_cancelled(create_ended).await?;
         }
     }
 
@@ -69,7 +69,7 @@ impl Service {
             Err(error) => {
                 log::warn!("create {}: {error}", reservation.id);
                 drop(reservation);
-                // A containerd that has left will not say that this shim is no longer needed.
+                // containerd has given up on this call, so it will not send `Shutdown` either.
                 if call.is_abandoned() {
                     self.shut_down_if_empty().await;
                 }
@@ -113,7 +113,8 @@ impl Service {
         }
     }
 
-    /// containerd asks after each container that it deletes; only the last request has an effect.
+    /// containerd sends `Shutdown` after each container that it deletes. The shim exits only when
+    /// none is left.
     pub async fn shut_down_if_empty(&self) {
         {
             let mut registry = lock(&self.registry);
@@ -123,7 +124,7 @@ impl Service {
             registry.closing = true;
         }
         socket::remove(&self.shared.socket);
-        self.shared.events.flush(LAST_EVENTS_LIMIT).await;
+        self.shared.events.flush(LAST_EVENTS_TIMEOUT).await;
         self.finished.notify_one();
     }
 
@@ -133,7 +134,7 @@ impl Service {
     }
 }
 
-/// Frees an id unless its create succeeded, however that create ended.
+/// When dropped, frees the reserved id unless the create succeeded. This covers a panic too.
 struct Reservation<'a> {
     service: &'a Service,
     id: String,

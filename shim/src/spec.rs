@@ -64,7 +64,7 @@ pub fn process_with_terminal(json: &[u8], terminal: bool) -> Result<Vec<u8>> {
     serde_json::to_vec(&fields).map_err(malformed)
 }
 
-/// Gives only the position: serde's own message can quote the container's environment.
+/// Reports only the position, because serde's own message can quote the container's environment.
 fn malformed(what: &str, error: &serde_json::Error) -> Error {
     let fault = if error.is_data() { "has a value of the wrong type" } else { "is not valid JSON" };
     Error::invalid(format_args!(

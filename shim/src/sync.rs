@@ -1,4 +1,4 @@
-//! Locking that outlives a panic.
+//! A mutex lock that ignores poisoning.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

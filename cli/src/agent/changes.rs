@@ -1,4 +1,5 @@
-//! What is worth a log line: a fault that came, spread or went. A steady node logs nothing.
+//! Decides what the agent logs: a fault that appeared, became more frequent or went away. A node
+//! that does not change logs nothing.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The node label, which Node Feature Discovery takes from a file. It lapses unless it is renewed.
+//! The node label, which Node Feature Discovery reads from a file. It expires unless it is renewed.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -27,7 +27,8 @@ pub enum Handler {
     Unknown,
 }
 
-/// `findings` are `doctor`'s, before `ignore`: accepting a fault does not make pods run.
+/// Decides whether the handler can run pods. `findings` must be `doctor`'s before `ignore` is
+/// applied, because ignoring a fault does not make pods run.
 pub async fn judge(node: &Node, findings: &[Finding], name: &str) -> Handler {
     let loaded = match &node.api {
         Some(Ok(api)) => &api.handlers,
@@ -43,7 +44,7 @@ pub async fn judge(node: &Node, findings: &[Finding], name: &str) -> Handler {
     if ours(&config.handlers, name).is_none() || findings.iter().any(is_fault) {
         return Handler::DoesNotWork;
     }
-    // A file that is cut short, or built for another machine, is executable all the same.
+    // A truncated file, or one for another architecture, is still marked executable, so run it.
     match node.programs.get(&loaded.shim()) {
         Some(Some(shim)) if Version::ask(shim, super::shims::NAME).await.is_some() => {
             Handler::Works
@@ -56,7 +57,8 @@ fn ours<'a>(handlers: &'a Handlers, name: &str) -> Option<&'a cgward_node::conta
     handlers.get(name).filter(|handler| handler.is_ours())
 }
 
-/// An unknown state renews nothing, so a restart of containerd does not make the label flap.
+/// In the unknown state the file is left as it is, so that the label does not flap while containerd
+/// restarts.
 pub fn update(directory: &Path, handler: Handler, expiry: SystemTime) -> Result<()> {
     let path = directory.join(FILE);
     let done = match handler {

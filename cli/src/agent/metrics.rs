@@ -89,7 +89,8 @@ pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemT
     .concat()
 }
 
-/// A resource has a zero only if it was checked.
+/// Counts the drifted containers of each resource. One that could not be checked gets no series,
+/// because a zero would mean "healthy".
 fn drifted(scan: &Scan) -> impl Iterator<Item = ([&str; 1], u64)> {
     let mut by_resource: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
     for drift in scan.containers.iter().flatten() {

@@ -1,4 +1,5 @@
-//! `cgward on-host`: takes a command from the chart's pod, whose image has no `nsenter`, to the node.
+//! `cgward on-host`: runs a command in the node's namespaces from the chart's pod, whose image has
+//! no `nsenter`.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -16,7 +17,7 @@ use crate::exit::{Exit, Misuse};
 use crate::report::note;
 
 const TOOL: &str = "cgward";
-/// The shim first, so that a tool on the node never finds an older shim beside it.
+/// The shim is copied first, so that the tool on the node never finds an older shim beside it.
 const PROGRAMS: [&str; 2] = [shims::NAME, TOOL];
 const NAMESPACES: [(&str, CloneFlags); 2] =
     [("cgroup", CloneFlags::CLONE_NEWCGROUP), ("mnt", CloneFlags::CLONE_NEWNS)];
@@ -26,7 +27,8 @@ pub struct Args {
     /// First copy both programs to this directory of the node, and run that copy
     #[arg(long, value_name = "DIR")]
     copy_to: Option<PathBuf>,
-    /// The command uninstalls: spare the pods that use the shim, and if none does remove the copies
+    /// The command is an uninstall: skip the restart while pods use the shim, and remove the copies
+    /// once none does
     #[arg(long, requires = "copy_to")]
     removing: bool,
     /// The arguments for cgward
@@ -63,7 +65,8 @@ pub fn run(args: &Args) -> Result<Exit> {
 
 fn remove(directory: &Path, uninstall: &[OsString]) -> Result<Exit> {
     let mut uninstall = uninstall.to_vec();
-    // Once containerd has forgotten their handler, those pods can start no container.
+    // A restarted containerd would no longer have the handler, so those pods could start no
+    // container.
     if shims::running().next().is_some() {
         note("pods still run under the shim, so containerd is not restarted");
         uninstall.retain(|argument| argument != "--restart");
@@ -85,7 +88,7 @@ fn remove(directory: &Path, uninstall: &[OsString]) -> Result<Exit> {
     Ok(Exit::Healthy)
 }
 
-/// The kernel allows this only while the process has one thread.
+/// Enters the node's namespaces. The kernel allows that only while the process has one thread.
 fn enter_host() -> Result<()> {
     let needs = "the pod needs hostPID, SYS_PTRACE, SYS_ADMIN and SYS_CHROOT";
     let open = |name| {
@@ -102,7 +105,7 @@ fn enter_host() -> Result<()> {
     Ok(())
 }
 
-/// Running shims keep the file that they started from.
+/// Replaces the file by a rename, so that running shims keep the binary that they started from.
 fn copy(content: &[u8], path: &Path) -> std::io::Result<()> {
     if fs::read(path).is_ok_and(|old| old == content) {
         return Ok(());

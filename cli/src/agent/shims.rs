@@ -1,4 +1,4 @@
-//! The versions of the running shims, each of which keeps the program that it started with.
+//! Counts the running shims by version. After an upgrade, each still runs its old binary.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +13,7 @@ pub fn running() -> impl Iterator<Item = Process> {
 }
 
 pub async fn by_version() -> BTreeMap<String, u64> {
-    // Each distinct program is asked once.
+    // Each distinct binary is asked for its version only once.
     let mut versions = BTreeMap::new();
     let mut counts = BTreeMap::new();
     for program in running().filter_map(|shim| shim.program()) {
@@ -22,7 +22,7 @@ pub async fn by_version() -> BTreeMap<String, u64> {
             Some(&known) => known,
             None => Version::ask(&program, NAME).await,
         };
-        // Otherwise its pod ended meanwhile.
+        // If the binary gave no version and is gone, its pod has just ended and it is not counted.
         if version.is_some() || program.exists() {
             versions.insert(file, version);
             let version = version.map_or("unknown".to_owned(), |version| version.to_string());

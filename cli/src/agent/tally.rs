@@ -1,4 +1,4 @@
-//! Counts what the rules did. The record forgets old events; the counts never go down.
+//! Counts the events in the node's record. The counts keep growing when old events are rotated out.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,16 +7,17 @@ use cgward_host::record::Event;
 use cgward_policy::config::Rule;
 use cgward_policy::verdict::Outcome;
 
-/// By rule and action.
+/// The number of events, by rule and action.
 pub type Counts = BTreeMap<(String, String), u64>;
 
-/// Prometheus sees the first event as an increase only if the series was there before it.
+/// These start at zero, because Prometheus sees an increase only in a series that already exists.
 const ALWAYS_SHOWN: [Outcome; 4] =
     [Outcome::Repaired, Outcome::Refused, Outcome::WouldRepair, Outcome::WouldRefuse];
 
 pub struct Tally {
     counts: Counts,
-    /// The last two readings, since one that meets a rotation misses a whole file.
+    /// Hashes of the events in the last two reads of the record. One is not enough, because a read
+    /// during a rotation misses a whole file.
     seen: [HashSet<u64>; 2],
 }
 
@@ -64,7 +65,7 @@ mod tests {
         let event = |number: u8| Event::now(&number.to_string(), Note::unknown("verify", "m"));
         let events: Vec<Event> = (0..6).map(event).collect();
         let mut tally = Tally::default();
-        // The fourth reading meets a rotation, and has only the older file.
+        // The fourth read happens during a rotation, and sees only the older file.
         for (reading, total) in [(0..2, 2), (0..2, 2), (0..4, 4), (0..2, 4), (2..5, 5), (4..6, 6)] {
             tally.add_new(&events[reading]);
             assert_eq!(tally.counts()[&("verify".into(), "unknown".into())], total);

@@ -25,11 +25,11 @@ impl Container {
             .ok()
             .filter(|_| given.value.is_empty() || type_name(given) == OPTIONS_TYPE)
             .ok_or_else(|| Error::invalid(format_args!("the options are not {OPTIONS_TYPE}")))?;
-        let _turn = self.turn(deadline).await?;
-        self.expect(&[Status::RUNNING, Status::PAUSED], "checkpoint")?;
+        let _change_lock = self.lock_for_change(deadline).await?;
+        self.require_status(&[Status::RUNNING, Status::PAUSED], "checkpoint")?;
 
-        let is_scratch = options.work_path.is_empty();
-        let work = match is_scratch {
+        let is_temporary = options.work_path.is_empty();
+        let work = match is_temporary {
             true => self.bundle.file("work/criu-work"),
             false => PathBuf::from(&options.work_path),
         };
@@ -40,7 +40,7 @@ impl Container {
                 error.message += &format!("; CRIU's log is {}", kept.display());
             }
         }
-        if is_scratch {
+        if is_temporary {
             let _ = fs::remove_dir_all(work);
         }
         saved

@@ -31,9 +31,9 @@ impl Container {
     }
 
     async fn start_init(self: &Arc<Self>, deadline: Deadline) -> Result<u32> {
-        let _turn = self.turn(deadline).await?;
-        let _starting = self.init.hold_start().await;
-        self.expect(&[Status::CREATED], "start")?;
+        let _change_lock = self.lock_for_change(deadline).await?;
+        let _starting = self.init.lock_start().await;
+        self.require_status(&[Status::CREATED], "start")?;
         match &self.restore_from {
             None => self.transition("start", "running", deadline).await?,
             Some(checkpoint) => {
@@ -54,8 +54,8 @@ impl Container {
     }
 
     pub async fn pause(&self, deadline: Deadline) -> Result<()> {
-        let _turn = self.turn(deadline).await?;
-        self.expect(&[Status::RUNNING], "pause")?;
+        let _change_lock = self.lock_for_change(deadline).await?;
+        self.require_status(&[Status::RUNNING], "pause")?;
         self.init.set_status(Status::PAUSING);
         let paused = self.transition("pause", "paused", deadline).await;
         self.init.set_status(if paused.is_ok() { Status::PAUSED } else { Status::RUNNING });
@@ -66,8 +66,8 @@ impl Container {
     }
 
     pub async fn resume(&self, deadline: Deadline) -> Result<()> {
-        let _turn = self.turn(deadline).await?;
-        self.expect(&[Status::PAUSED], "resume")?;
+        let _change_lock = self.lock_for_change(deadline).await?;
+        self.require_status(&[Status::PAUSED], "resume")?;
         self.transition("resume", "running", deadline).await?;
         self.init.set_status(Status::RUNNING);
         let event = TaskResumed { container_id: self.id.clone(), ..Default::default() };
@@ -76,9 +76,9 @@ impl Container {
     }
 
     /// Runs `verb` to bring the container to the OCI status `goal`. A runtime that crashed or was
-    /// killed may have got there first, and the shim's record must not then say otherwise.
+    /// killed may still have done its work, so after a failure this asks for the real status.
     async fn transition(&self, verb: &'static str, goal: &str, deadline: Deadline) -> Result<()> {
-        let Err(error) = self.runtime.simply(verb, deadline).await else { return Ok(()) };
+        let Err(error) = self.runtime.run_verb(verb, deadline).await else { return Ok(()) };
         match self.runtime.status(Deadline::for_cleanup()).await {
             Ok(status) if status == goal => {
                 log::warn!("{error}; yet {} is {goal}", self.id);
@@ -89,8 +89,8 @@ impl Container {
     }
 
     pub async fn update(&self, resources: &[u8], deadline: Deadline) -> Result<()> {
-        let _turn = self.turn(deadline).await?;
-        self.expect(&[Status::CREATED, Status::RUNNING, Status::PAUSED], "update")?;
+        let _change_lock = self.lock_for_change(deadline).await?;
+        self.require_status(&[Status::CREATED, Status::RUNNING, Status::PAUSED], "update")?;
         let run =
             |resources: Vec<u8>| async move { self.runtime.update(&resources, deadline).await };
         self.guard.update(resources, run).await.map_err(|error| match error {
@@ -105,11 +105,12 @@ impl Container {
             return self.kill_exec(&request.exec_id, signal, deadline).await;
         }
         let init = self.init.state();
-        if self.runtime.is_plain() {
+        if self.runtime.is_runc_or_crun() {
             if init.is_reaped && (!all || self.is_known_to_be_empty()) {
                 return if all { Ok(()) } else { Err(finished()) };
             }
-            // This is all that the runtime would do. A paused container may need thawing too.
+            // The runtime would only send the signal, so the shim does that itself. A paused
+            // container goes to the runtime, because it may need thawing too.
             if init.status == Status::RUNNING && !all {
                 return signal_child(init.pid, signal);
             }
@@ -118,19 +119,20 @@ impl Container {
     }
 
     pub async fn delete(&self, deadline: Deadline) -> Result<DeleteResponse> {
-        let _turn = self.turn(deadline).await?;
+        let _change_lock = self.lock_for_change(deadline).await?;
         if !self.init.state().is_reaped {
-            self.expect(&[Status::CREATED], "delete")?;
+            self.require_status(&[Status::CREATED], "delete")?;
         }
         self.runtime.delete(deadline).await?;
-        // The runtime has just killed an init that was never started. Its exit comes first.
+        // If init was never started, the runtime has just killed it. Its exit event must come
+        // before the delete event.
         if self.pid() != 0 {
-            deadline.bound("the container's exit", self.init.stopped()).await?;
+            deadline.timeout("the container's exit", self.init.stopped()).await?;
         }
         self.guard.release();
-        let response = self.init.retire(deadline).await;
+        let response = self.init.finish_deletion(deadline).await;
         self.unmount().await?;
-        self.retire_execs(deadline).await;
+        self.delete_remaining_execs(deadline).await;
 
         self.is_deleted.store(true, Ordering::Relaxed);
         let event = TaskDelete {
@@ -152,13 +154,13 @@ impl Container {
         self.process(exec_id).map(|process| process.close_stdin())
     }
 
-    pub(super) fn expect(&self, allowed: &[Status], verb: &str) -> Result<()> {
+    pub(super) fn require_status(&self, allowed: &[Status], verb: &str) -> Result<()> {
         let state = self.init.state();
         if allowed.contains(&state.status) { Ok(()) } else { Err(wrong_state(verb, state)) }
     }
 }
 
-/// CRI takes this code to mean that there is nothing left to stop.
+/// CRI takes `NotFound` to mean that there is nothing left to stop.
 pub(super) fn finished() -> Error {
     Error::not_found("process already finished")
 }

@@ -1,4 +1,6 @@
-//! `Create`: admit, mount, create, confirm; or leave nothing behind.
+//! `Create`: checks the request, mounts the rootfs, runs the runtime and verifies the cgroup.
+//!
+//! If a step fails, the earlier ones are undone.
 
 use std::sync::Arc;
 
@@ -58,7 +60,7 @@ impl Container {
         Ok(container)
     }
 
-    /// Everything that can be refused before anything is mounted or run.
+    /// Makes every check that is possible before anything is mounted or run.
     async fn admit(shared: &Arc<Shared>, request: &CreateTaskRequest) -> Result<Self> {
         let id = &request.id;
         check_identifier("the container id", id)?;
@@ -122,14 +124,15 @@ impl Container {
             Some(_) => None,
             None => Some(self.spawn_init(Launch::Create, call.deadline).await?),
         };
-        // Nobody would ever start or delete it.
+        // containerd has given up on this call, so it would never start or delete the container.
         if call.is_abandoned() {
             return Err(Error::new(Code::CANCELLED, "containerd stopped waiting"));
         }
         Ok(child)
     }
 
-    /// Makes init, and has the guard confirm where it is. On failure, call [`Self::force_delete`].
+    /// Has the runtime create init, and the guard verify its cgroup. On failure, the caller must
+    /// call [`Self::force_delete`].
     pub(super) async fn spawn_init(&self, launch: Launch<'_>, deadline: Deadline) -> Result<Child> {
         let pid_file = self.bundle.init_pid_file();
         let (child, streams) = self.spawn(&self.init, launch, &pid_file, deadline).await?;
@@ -142,7 +145,7 @@ impl Container {
         Ok(child)
     }
 
-    /// Follows init from here on: its cgroup, its OOM kills and its exit.
+    /// Records init's cgroup, and starts watching for its OOM kills and its exit.
     pub(super) fn supervise(self: &Arc<Self>, child: Child) {
         match Cgroup::of_pid(child.pid) {
             Ok(cgroup) => {
@@ -155,7 +158,7 @@ impl Container {
             }
             Err(error) => log::warn!("find the cgroup of {}: {error}", self.id),
         }
-        tokio::spawn(self.clone().follow_init(child));
+        tokio::spawn(self.clone().monitor_init(child));
     }
 
     pub(super) async fn force_delete(&self) {

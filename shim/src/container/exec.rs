@@ -1,4 +1,4 @@
-//! Further processes in a running container.
+//! Execs: the additional processes of a running container.
 
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
@@ -26,16 +26,16 @@ pub struct Exec {
 }
 
 /// Counts an exec as live until it is dropped.
-pub struct Live(watch::Sender<usize>);
+pub struct LiveExec(watch::Sender<usize>);
 
-impl Live {
-    fn count_in(live_execs: &watch::Sender<usize>) -> Self {
+impl LiveExec {
+    fn new(live_execs: &watch::Sender<usize>) -> Self {
         live_execs.send_modify(|count| *count += 1);
         Self(live_execs.clone())
     }
 }
 
-impl Drop for Live {
+impl Drop for LiveExec {
     fn drop(&mut self) {
         self.0.send_modify(|count| *count -= 1);
     }
@@ -71,21 +71,22 @@ impl Container {
         deadline: Deadline,
     ) -> Result<u32> {
         let process = self.process(exec_id)?;
-        let _starting = deadline.bound("an earlier start", process.hold_start()).await?;
+        let _starting = deadline.timeout("an earlier start", process.lock_start()).await?;
         if process.state().status != Status::CREATED {
             return Err(wrong_state("start", process.state()));
         }
         if self.init.state().is_reaped {
             return Err(Error::precondition(format_args!("container {} has exited", self.id)));
         }
-        let live = Live::count_in(&self.live_execs);
+        let live = LiveExec::new(&self.live_execs);
         let (child, streams) = self.spawn_exec(exec_id, &process, deadline).await?;
         if let Some(exec) = lock(&self.execs).get_mut(exec_id) {
             exec.spec = Vec::new();
         }
         process.attach(child.pid, streams);
         process.set_status(Status::RUNNING);
-        // Init's exit has dealt only with the execs that it could see.
+        // If init exited during this start, its cleanup could not see this process and did not kill
+        // it.
         if self.init.state().is_reaped {
             let _ = signal_child(child.pid, libc::SIGKILL as u32);
         }
@@ -98,7 +99,7 @@ impl Container {
             ..TaskExecStarted::default()
         };
         self.shared.events.publish(TASK_EXEC_STARTED_EVENT_TOPIC, &event);
-        tokio::spawn(self.clone().follow_exec(exec_id.into(), process.clone(), child, live));
+        tokio::spawn(self.clone().monitor_exec(exec_id.into(), process.clone(), child, live));
         Ok(pid)
     }
 
@@ -108,7 +109,7 @@ impl Container {
         process: &Process,
         deadline: Deadline,
     ) -> Result<(Child, Streams)> {
-        // Files are named by a number, so that an id need not be fit for a path.
+        // The files are named by a number, because an exec's id may not be a valid file name.
         static STARTED: AtomicU64 = AtomicU64::new(0);
         let number = STARTED.fetch_add(1, Ordering::Relaxed);
         let name = format!("exec-{number}.json");
@@ -133,7 +134,7 @@ impl Container {
         deadline: Deadline,
     ) -> Result<()> {
         let process = self.process(exec_id)?;
-        let _starting = deadline.bound("the process's start", process.hold_start()).await?;
+        let _starting = deadline.timeout("the process's start", process.lock_start()).await?;
         match process.state() {
             state if state.is_reaped => Err(finished()),
             state if state.pid == 0 => Err(Error::precondition("the process has not been started")),
@@ -143,19 +144,19 @@ impl Container {
 
     pub async fn delete_exec(&self, exec_id: &str, deadline: Deadline) -> Result<DeleteResponse> {
         let process = self.process(exec_id)?;
-        let _starting = deadline.bound("the process's start", process.hold_start()).await?;
+        let _starting = deadline.timeout("the process's start", process.lock_start()).await?;
         if process.state().status == Status::RUNNING {
             return Err(wrong_state("delete", process.state()));
         }
         lock(&self.execs).remove(exec_id).ok_or_else(|| self.no_such_exec(exec_id))?;
-        Ok(process.retire(deadline).await)
+        Ok(process.finish_deletion(deadline).await)
     }
 
-    /// Ends the execs that the client never deleted, along with their container.
-    pub(super) async fn retire_execs(&self, deadline: Deadline) {
+    /// When the container is deleted, deletes the execs that the client never did.
+    pub(super) async fn delete_remaining_execs(&self, deadline: Deadline) {
         let execs = std::mem::take(&mut *lock(&self.execs));
         for exec in execs.into_values() {
-            exec.process.retire(deadline).await;
+            exec.process.finish_deletion(deadline).await;
         }
     }
 }

@@ -38,10 +38,10 @@ impl Container {
         })
     }
 
-    /// Init is listed until it is deleted, as a zombie is until it is collected. A restarting
-    /// containerd discards a task that lists nothing, and its exit code with it.
+    /// Init stays in the list after its exit, until the container is deleted. A restarting
+    /// containerd would discard a task with an empty list, and lose its exit code.
     pub async fn pids(&self, deadline: Deadline) -> Result<PidsResponse> {
-        let mut pids = match self.cgroup_members().filter(|_| self.runtime.is_plain()) {
+        let mut pids = match self.cgroup_members().filter(|_| self.runtime.is_runc_or_crun()) {
             Some(pids) => pids,
             None => match self.runtime.pids(deadline).await {
                 Err(_) if self.init.state().is_reaped => Vec::new(),
@@ -87,13 +87,14 @@ impl Container {
     /// `None` if the cgroup cannot tell, as when a rootless container has none of its own.
     fn cgroup_members(&self) -> Option<Vec<u32>> {
         let mut pids = Vec::new();
-        // Not `devices`: on v1, systemd may have moved a slice's first container out of that one.
+        // This uses the memory hierarchy, because on v1 systemd may have moved a slice's first
+        // container out of its `devices` cgroup.
         list_members(&self.cgroup.get()?.dir("memory")?, &mut pids).ok()?;
         Some(pids).filter(|pids| !pids.contains(&std::process::id()))
     }
 }
 
-/// Adds the processes of a cgroup and of those below it. One that has vanished has none.
+/// Adds the processes of a cgroup and of its descendants. A removed cgroup counts as empty.
 fn list_members(cgroup: &Path, pids: &mut Vec<u32>) -> io::Result<()> {
     let mut pending = vec![cgroup.to_owned()];
     while let Some(directory) = pending.pop() {

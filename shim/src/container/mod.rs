@@ -45,17 +45,18 @@ pub struct Container {
     guard: ContainerGuard,
     has_own_pid_namespace: bool,
     has_mounts: bool,
-    /// Where `Start` restores the container from, in place of starting it.
+    /// If this is set, `Start` restores the container from the checkpoint.
     restore_from: Option<Checkpoint>,
 
     init: Arc<Process>,
     execs: Mutex<BTreeMap<String, exec::Exec>>,
-    /// Execs that are starting or running. Init's exit is announced only when there are none.
+    /// The number of execs that are starting or running. Init's exit is published once it is zero.
     live_execs: watch::Sender<usize>,
     cgroup: OnceLock<Cgroup>,
     oom: OnceLock<oom::Watch>,
 
-    /// The queue of calls that change the container. Reads, signals and execs do not join it.
+    /// Makes the calls that change the container run one at a time. Reads, signals and execs do not
+    /// wait for it.
     changes: tokio::sync::Mutex<()>,
     is_deleted: AtomicBool,
 }
@@ -78,13 +79,14 @@ impl Container {
         Error::not_found(format_args!("container {} has no process {exec_id}", self.id))
     }
 
-    /// Waits for earlier changes to end.
-    async fn turn(&self, deadline: Deadline) -> Result<MutexGuard<'_, ()>> {
-        let turn = deadline.bound("an earlier call on this container", self.changes.lock()).await?;
+    /// Waits until the earlier calls that change the container have ended.
+    async fn lock_for_change(&self, deadline: Deadline) -> Result<MutexGuard<'_, ()>> {
+        let held =
+            deadline.timeout("an earlier call on this container", self.changes.lock()).await?;
         if self.is_deleted.load(Ordering::Relaxed) {
             return Err(Error::not_found(format_args!("container {} was deleted", self.id)));
         }
-        Ok(turn)
+        Ok(held)
     }
 
     fn oom_kills(&self) -> u64 {
@@ -92,7 +94,7 @@ impl Container {
     }
 }
 
-/// The stock shim gives these refusals no code of their own, and clients expect that.
+/// The stock shim returns these errors with the code `Unknown`, and clients expect that.
 fn wrong_state(verb: &str, state: process::State) -> Error {
     Error::failed(format_args!("cannot {verb} a {} process", state.name()))
 }

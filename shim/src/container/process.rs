@@ -17,7 +17,7 @@ pub struct Process {
     pub stdio: Request,
     state: watch::Sender<State>,
     streams: Mutex<Attachment>,
-    /// Held while the process is started, so that its exit is never announced before its start.
+    /// Held while the process is started, so that its exit event never precedes its start event.
     starting: tokio::sync::Mutex<()>,
 }
 
@@ -26,7 +26,7 @@ pub struct State {
     pub status: Status,
     /// Zero until the runtime has made the process.
     pub pid: i32,
-    /// The process is gone, though its exit may not have been announced yet.
+    /// The process is gone, though its exit may not have been published yet.
     pub is_reaped: bool,
     pub exit: Option<Exit>,
 }
@@ -74,7 +74,7 @@ impl Process {
         *self.state.borrow()
     }
 
-    pub async fn hold_start(&self) -> MutexGuard<'_, ()> {
+    pub async fn lock_start(&self) -> MutexGuard<'_, ()> {
         self.starting.lock().await
     }
 
@@ -103,7 +103,7 @@ impl Process {
         }
     }
 
-    /// Wakes the waiters. The first exit stands.
+    /// Records the exit and wakes the `Wait` calls. An exit that is already recorded is kept.
     pub fn stop(&self, exit: Exit) {
         self.state.send_modify(|state| {
             state.status = Status::STOPPED;
@@ -129,9 +129,10 @@ impl Process {
         lock(&self.streams).streams.as_ref().map_or(Ok(()), |streams| streams.resize(columns, rows))
     }
 
-    /// Delivers the remaining output and gives the last word on a process that is being deleted.
-    pub async fn retire(&self, deadline: Deadline) -> DeleteResponse {
-        // One that was never launched has no exit, but may have waiters.
+    /// Delivers the remaining output, closes the streams and builds the answer to `Delete`.
+    pub async fn finish_deletion(&self, deadline: Deadline) -> DeleteResponse {
+        // A process that was never started has no exit yet, but `Wait` calls may be waiting for
+        // one.
         self.stop(Exit::now(0));
         let streams = lock(&self.streams).streams.take();
         if let Some(streams) = streams {

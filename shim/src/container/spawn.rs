@@ -1,4 +1,4 @@
-//! Having the runtime make a process, with its stdio connected and its exit watched.
+//! Has the runtime create a process, connects its stdio and watches for its exit.
 
 use std::path::Path;
 
@@ -27,19 +27,19 @@ impl Container {
             id: &self.id,
             uid: options.io_uid,
             gid: options.io_gid,
-            scratch: socket::directory_of(&self.shared.socket),
+            socket_directory: socket::directory_of(&self.shared.socket),
         };
-        let (ends, plumbing) = stdio::prepare(&process.stdio, &owner, deadline).await?;
+        let (ends, prepared) = stdio::prepare(&process.stdio, &owner, deadline).await?;
 
         let _ = std::fs::remove_file(pid_file);
         let adoption = Adoption::begin();
         let launched = self.runtime.launch(launch, pid_file, ends, deadline).await;
-        // A runtime that failed may still have got as far as the process.
+        // A runtime that failed may still have created the process, which must then be killed.
         let child = read_pid(pid_file).map(|pid| adoption.adopt(pid));
         let pid = child.as_ref().map(|child| child.pid).ok();
         let connected = async {
             launched?;
-            Ok((child?, plumbing.connect(deadline).await?))
+            Ok((child?, prepared.connect(deadline).await?))
         };
         connected.await.inspect_err(|_| {
             if let Some(pid) = pid {

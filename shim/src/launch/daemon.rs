@@ -19,8 +19,8 @@ use crate::events::Events;
 use crate::service::Service;
 use crate::{logging, reaper, rpc};
 
-/// For the answer to `Shutdown` to leave.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+/// How long the shim waits for its answer to `Shutdown` to be sent before it exits.
+const SHUTDOWN_REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Returns the process's exit code.
 pub fn run(listener: UnixListener, socket: &Path, start: StartOpts) -> i32 {
@@ -49,7 +49,7 @@ async fn serve(listener: UnixListener, socket: &Path, start: StartOpts) -> Resul
         events: Events::start(start.ttrpc_address, start.namespace.clone()),
         namespace: start.namespace,
         socket: socket.into(),
-        // Read now: after an upgrade, the link names a deleted file.
+        // This is read at startup, because after an upgrade `/proc/self/exe` names a deleted file.
         binary: std::env::current_exe().ok(),
         guard: PodGuard::new(Arc::new(LiveHost::SHIM)),
         oom: Default::default(),
@@ -59,6 +59,6 @@ async fn serve(listener: UnixListener, socket: &Path, start: StartOpts) -> Resul
         .register_service(rpc::services(&service));
     server.start().await.context("serve")?;
     service.finished().await;
-    let _ = tokio::time::timeout(FAREWELL_LIMIT, server.shutdown()).await;
+    let _ = tokio::time::timeout(SHUTDOWN_REPLY_TIMEOUT, server.shutdown()).await;
     Ok(())
 }

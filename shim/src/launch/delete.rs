@@ -15,7 +15,7 @@ use crate::runtime::Runtime;
 use crate::{logging, rootfs};
 
 /// containerd kills this command after five seconds, unless it is configured to wait longer.
-const RUNTIME_LIMIT: Duration = Duration::from_secs(60);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(60);
 const KILLED: u32 = 128 + libc::SIGKILL as u32;
 
 pub fn run(flags: &Flags) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     let path = if flags.bundle.is_empty() { "." } else { &flags.bundle };
     let bundle = Bundle::at(std::path::absolute(path).context("find the bundle")?);
 
-    // Each step is tried whatever became of the others.
+    // Each step runs even if an earlier one failed.
     let steps = [
         bundle.load_address().map_or(Ok(()), |address| {
             socket::remove_if_dead(&socket::path_of(&address)).context("remove the socket")
@@ -53,5 +53,5 @@ fn remove_container(bundle: &Bundle, flags: &Flags) -> Result<()> {
     if runtime.is_known_to_be_deleted() {
         return Ok(());
     }
-    block_on(async { runtime.force_delete(Deadline::after(RUNTIME_LIMIT)).await })
+    block_on(async { runtime.force_delete(Deadline::after(RUNTIME_TIMEOUT)).await })
 }

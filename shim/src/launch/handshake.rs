@@ -1,4 +1,4 @@
-//! What `start` is told and how it must answer, which differs between containerd releases.
+//! The input and the reply of `start`, whose formats differ between containerd releases.
 
 use containerd_shim::bootstrap::{BootstrapParams, BootstrapResult};
 use containerd_shim::{Flags, StartOpts};
@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 pub enum Handshake {
     /// containerd 1.6 takes only the address.
     Bare,
-    /// 1.7 to 2.2 take JSON. They look alike from here and 1.7 rejects Task v3, so all get v2.
+    /// containerd 1.7 to 2.2 take JSON. The shim cannot tell them apart, and 1.7 rejects Task v3,
+    /// so all of them are offered v2.
     Json,
     /// 2.3 and later speak protobuf in both directions.
     Protobuf,
@@ -33,13 +34,15 @@ impl Environment {
     }
 }
 
-/// Tells the handshake from standard input, and gathers the parameters from wherever it has them.
+/// Detects the handshake from standard input. Parameters that the input lacks are taken from the
+/// flags and the environment.
 pub fn parse(
     input: &[u8],
     flags: Flags,
     environment: Environment,
 ) -> Result<(Handshake, StartOpts)> {
-    // An options message also decodes as these parameters, but does not repeat the flags.
+    // An options message also decodes as `BootstrapParams`, but its id and namespace then do not
+    // match the flags.
     let parameters = BootstrapParams::parse_from_bytes(input)
         .ok()
         .filter(|given| given.instance_id == flags.id && given.namespace == flags.namespace);

@@ -15,15 +15,16 @@ use crate::{logging, runtime};
 
 const RUNTIME_NAME: &str = "io.containerd.cgward.v2";
 const FEATURES_TYPE: &str = "types.containerd.io/opencontainers/runtime-spec/1/features/Features";
-const RUNTIME_LIMIT: Duration = Duration::from_secs(30);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn run() -> Result<()> {
     logging::init(false);
     let given = Any::parse_from_bytes(&read_input()?).context("decode the runtime options")?;
     let options = Options::from_any(Some(&given))?;
-    // A runtime from before `features` still runs containers.
+    // A runtime too old to have the `features` command still runs containers, so a failure is only
+    // logged.
     let features =
-        block_on(async { runtime::features(&options, Deadline::after(RUNTIME_LIMIT)).await })
+        block_on(async { runtime::features(&options, Deadline::after(RUNTIME_TIMEOUT)).await })
             .inspect_err(|error| log::warn!("{error}"))
             .ok()
             .map(|value| Any { type_url: FEATURES_TYPE.into(), value, ..Any::default() });

@@ -86,7 +86,8 @@ fn parse(arguments: &[OsString]) -> Result<(Action, Flags)> {
     Ok((action, flags))
 }
 
-/// Ids and namespaces become a directory name and an argument of runc, and must stay just that.
+/// An id or a namespace becomes a directory name and an argument of runc, so it must not look like
+/// a path or a flag.
 pub(crate) fn check_identifier(what: &str, value: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte);
     if (1..=255).contains(&value.len())

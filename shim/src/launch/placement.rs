@@ -17,7 +17,7 @@ pub fn place(daemon: Pid, shim_cgroup: &str) -> Result<()> {
             format!("join ShimCgroup {shim_cgroup:?}, which must be an existing cgroup's path")
         })?;
     }
-    // One above containerd's, so that the kernel takes a shim before it takes containerd.
+    // The score is containerd's plus one, so that the OOM killer picks a shim before containerd.
     containerd_shim::cgroup::adjust_oom_score(daemon.as_raw().cast_unsigned())
         .context("set the shim's OOM score")
 }
@@ -48,7 +48,7 @@ fn hierarchies() -> io::Result<Vec<PathBuf>> {
     Ok(directories.map(|entry| entry.path()).collect())
 }
 
-/// With `sched_core` set in containerd, a pod shares a core's hyperthreads with no other.
+/// With `sched_core` set in containerd, no two pods share the hyperthreads of a core.
 pub fn isolate_core_if_asked() -> Result<()> {
     const PR_SCHED_CORE: libc::c_int = 62;
     const CREATE: libc::c_ulong = 1;

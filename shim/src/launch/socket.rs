@@ -1,4 +1,4 @@
-//! The socket that a pod's shim listens on. Whoever binds it is the pod's shim.
+//! The socket that a pod's shim listens on. The process that binds it first becomes that shim.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -18,7 +18,7 @@ pub fn directory_of(socket: &Path) -> &Path {
 pub fn claim(socket: &Path) -> io::Result<Option<UnixListener>> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory_of(socket))?;
     let _exclusive = lock_directory(socket)?;
-    if is_served(socket)? {
+    if has_listener(socket)? {
         return Ok(None);
     }
     remove(socket);
@@ -31,7 +31,7 @@ pub fn claim(socket: &Path) -> io::Result<Option<UnixListener>> {
 pub fn remove_if_dead(socket: &Path) -> io::Result<()> {
     if socket.exists() {
         let _exclusive = lock_directory(socket)?;
-        if !is_served(socket)? {
+        if !has_listener(socket)? {
             remove(socket);
         }
     }
@@ -42,14 +42,15 @@ pub fn remove(socket: &Path) {
     let _ = fs::remove_file(socket);
 }
 
-/// Keeps two processes from both finding a socket dead, and one removing what the other has bound.
+/// Without this lock, two processes could both find a socket dead, and one could then remove the
+/// socket that the other has just bound.
 fn lock_directory(socket: &Path) -> io::Result<File> {
     let directory = File::open(directory_of(socket))?;
     directory.lock()?;
     Ok(directory)
 }
 
-fn is_served(socket: &Path) -> io::Result<bool> {
+fn has_listener(socket: &Path) -> io::Result<bool> {
     match UnixStream::connect(socket) {
         Ok(_) => Ok(true),
         Err(error) => match error.kind() {

@@ -1,7 +1,7 @@
 //! A container's cgroup files, as the messages that `Stats` returns.
 //!
-//! Each version is a pure function of [`Files`]. A file that is missing or unreadable leaves its
-//! fields empty: kernels differ, and controllers may be off.
+//! The metrics of each cgroup version are a pure function of [`Files`]. A missing or unreadable
+//! file leaves its fields empty, because kernels differ and controllers may be off.
 
 pub mod v1;
 pub mod v2;
@@ -21,7 +21,8 @@ pub struct Files<'a> {
     pub huge_page_sizes: &'a [String],
 }
 
-/// `None` if the cgroup is gone and `oom_kills` is too. containerd cannot decode an empty message.
+/// Returns `None` if the cgroup is gone and `oom_kills` is `None`, because containerd cannot decode
+/// an empty message.
 pub(crate) fn collect(cgroup: &Cgroup, oom_kills: Option<u64>) -> Option<Any> {
     let statistics = Statistics::of(cgroup);
     let read = |name: &str| statistics.read(name);
@@ -97,7 +98,7 @@ fn rows(text: &str) -> impl Iterator<Item = (&str, u64)> {
     text.lines().filter_map(|line| line.split_once(' ')).map(|(key, value)| (key, number(value)))
 }
 
-/// The value in a line of `key=value` words, or nothing.
+/// The value of `key` in a line of `key=value` words, or an empty string.
 fn setting<'a>(line: &'a str, key: &str) -> &'a str {
     line.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default()
 }

@@ -17,7 +17,7 @@ pub fn read(files: &Files, disks: &dyn Fn() -> String) -> Metrics {
         .map(|text| from_rows!(MemoryOomControl, &text, { oom_kill_disable, under_oom, oom_kill }));
     let pids = files.number("pids.current").map(|current| PidsStat {
         current,
-        // This message says "no limit" with zero.
+        // In the v1 message, zero means "no limit".
         limit: files.number("pids.max").filter(|&limit| limit != u64::MAX).unwrap_or(0),
         ..PidsStat::default()
     });
@@ -99,7 +99,7 @@ fn block_io(files: &Files, disks: &dyn Fn() -> String) -> Option<BlkIOStat> {
         let text = files.text(&format!("blkio.{name}"))?;
         Some(text.lines().filter_map(|line| block_entry(line, || &disks)).collect::<Vec<_>>())
     };
-    // Only the CFQ scheduler keeps the full set; the throttler counts under any.
+    // Only the CFQ scheduler keeps all of these counters. The `throttle` ones exist under any.
     let Some(serviced) = entries("io_serviced_recursive").filter(|found| !found.is_empty()) else {
         return Some(BlkIOStat {
             io_serviced_recursive: entries("throttle.io_serviced")?,

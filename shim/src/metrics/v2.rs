@@ -8,7 +8,8 @@ use containerd_shim_protos::cgroups_v2::metrics::{
 use super::{Files, device, from_rows, number, rows, setting};
 
 pub fn read(files: &Files) -> Metrics {
-    // Every cgroup has this file. Clients expect the other groups with it, even if empty.
+    // Every cgroup has this file, so without it the cgroup is gone. Otherwise clients expect the
+    // pids, memory and I/O sections to be present, even if they are empty.
     let Some(cpu) = files.text("cpu.stat") else { return Metrics::default() };
     let mut cpu = from_rows!(CPUStat, &cpu, {
         usage_usec, user_usec, system_usec, nr_periods, nr_throttled, throttled_usec, nr_bursts,

@@ -1,4 +1,5 @@
-//! A cgroup's count of OOM kills, and the kernel's way of saying that it may have risen.
+//! Reads a cgroup's OOM kill counter, and waits for the kernel's notification that it may have
+//! risen.
 
 use std::fs::File;
 use std::io;
@@ -20,10 +21,10 @@ fn file(cgroup: &Cgroup) -> &'static str {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counts {
-    /// `None` before Linux 4.13. On v2 it takes in the cgroups below; on v1 it does not.
+    /// `None` before Linux 4.13. On v2 it includes descendant cgroups; on v1 it does not.
     pub kills: Option<u64>,
-    /// Whether the cgroup's own limit, or one below, has been hit; v2 only.
-    pub own_limit_fired: bool,
+    /// Whether the limit of this cgroup or of a descendant has been hit. Always false on v1.
+    pub own_limit_was_hit: bool,
 }
 
 /// `None` once the cgroup is gone.
@@ -31,46 +32,48 @@ pub fn read(cgroup: &Cgroup) -> Option<Counts> {
     let text = cgroup.read(file(cgroup)).ok()?;
     Some(Counts {
         kills: counter(&text, "oom_kill"),
-        own_limit_fired: counter(&text, "oom").is_some_and(|hits| hits > 0),
+        own_limit_was_hit: counter(&text, "oom").is_some_and(|hits| hits > 0),
     })
 }
 
-/// Takes no inotify instance, of which root has few.
-pub enum Alarm {
-    /// Rings before the kill, for an ancestor's limit too, and once when the cgroup is removed.
+/// The kernel's OOM notifications for one cgroup. This avoids inotify, because all of root's
+/// processes share a small number of inotify instances.
+pub enum Notifier {
+    /// An eventfd. It fires before an OOM kill, even one caused by an ancestor's limit, and fires
+    /// once more when the cgroup is removed.
     V1(End),
-    /// Rings when any count in the file changes.
+    /// `memory.events`, which raises `POLLPRI` when any of its counters changes.
     V2(End),
 }
 
-impl Alarm {
-    pub fn set(cgroup: &Cgroup) -> io::Result<Self> {
+impl Notifier {
+    pub fn new(cgroup: &Cgroup) -> io::Result<Self> {
         let path = cgroup.file(file(cgroup))?;
         let events = File::open(&path)?;
         if cgroup.version() == CgroupVersion::V2 {
             return register(events.into(), Interest::PRIORITY).map(Self::V2);
         }
-        let bell =
+        let eventfd =
             OwnedFd::from(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
         std::fs::write(
             path.with_file_name("cgroup.event_control"),
-            format!("{} {}", bell.as_raw_fd(), events.as_raw_fd()),
+            format!("{} {}", eventfd.as_raw_fd(), events.as_raw_fd()),
         )?;
-        register(bell, Interest::READABLE).map(Self::V1)
+        register(eventfd, Interest::READABLE).map(Self::V1)
     }
 
-    pub async fn rung(&self) -> io::Result<()> {
+    pub async fn notified(&self) -> io::Result<()> {
         match self {
-            Self::V1(bell) => bell.readable().await?.clear_ready(),
+            Self::V1(eventfd) => eventfd.readable().await?.clear_ready(),
             Self::V2(events) => events.ready(Interest::PRIORITY).await?.clear_ready(),
         }
         Ok(())
     }
 
-    /// How often a v1 alarm has rung since the last call.
-    pub fn take_rings(&self) -> u64 {
-        let Self::V1(bell) = self else { return 0 };
+    /// How many times the v1 eventfd has fired since the last call. Always zero on v2.
+    pub fn take_count(&self) -> u64 {
+        let Self::V1(eventfd) = self else { return 0 };
         let mut count = [0; 8];
-        nix::unistd::read(bell.get_ref(), &mut count).map_or(0, |_| u64::from_ne_bytes(count))
+        nix::unistd::read(eventfd.get_ref(), &mut count).map_or(0, |_| u64::from_ne_bytes(count))
     }
 }

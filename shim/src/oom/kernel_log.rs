@@ -4,22 +4,22 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
-/// The inode of the first PID namespace, whose numbers the log uses.
+/// The inode of the host's PID namespace. The log's process ids belong to that namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const MAX_RECORD_BYTES: usize = 8192;
 
-/// One killed process. The kernel always logs its id, before it can exit; the cgroups only while
-/// it is not limiting its rate.
+/// One killed process. The kernel always logs its pid before it can exit. The cgroups come from a
+/// summary line, which the kernel leaves out when it is rate limiting.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Kill {
     pub pid: i32,
     pub victim_cgroup: Option<String>,
-    pub limit: Option<Fired>,
+    pub limit: Option<OomScope>,
 }
 
 /// Whose memory ran out.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fired {
+pub enum OomScope {
     Node,
     Cgroup(String),
 }
@@ -27,26 +27,27 @@ pub enum Fired {
 #[derive(Default)]
 pub struct Parser {
     /// What the last summary line said of the kill that follows it.
-    announced: Kill,
+    from_summary: Kill,
 }
 
 impl Parser {
     /// Takes one record of `/dev/kmsg`: `PRIORITY,SEQUENCE,TIME,FLAGS;TEXT`.
     pub fn feed(&mut self, record: &str) -> Option<Kill> {
         let (header, text) = record.lines().next()?.split_once(';')?;
-        // Higher priorities are of lines that programs wrote, not the kernel.
+        // A priority of 8 or more marks a line that a program wrote, which could be forged.
         header.split(',').next()?.parse::<u32>().ok().filter(|&priority| priority < 8)?;
         if let Some(summary) = text.strip_prefix("oom-kill:") {
-            // The victim's own name comes after the cgroups, and may say anything.
+            // The victim's name comes after the cgroups. A process chooses its name, so it may
+            // imitate any field.
             let (cgroups, task) = summary.split_once(",task=")?;
             let (limit, victim) = cgroups.split_once(",task_memcg=")?;
-            self.announced = Kill {
+            self.from_summary = Kill {
                 pid: task.rsplit_once(",pid=")?.1.split(',').next()?.parse().ok()?,
                 victim_cgroup: Some(victim.to_owned()),
                 limit: Some(
                     limit
                         .split_once(",oom_memcg=")
-                        .map_or(Fired::Node, |(_, path)| Fired::Cgroup(path.to_owned())),
+                        .map_or(OomScope::Node, |(_, path)| OomScope::Cgroup(path.to_owned())),
                 ),
             };
             return None;
@@ -57,16 +58,17 @@ impl Parser {
             return None;
         }
         let pid = victim.split(' ').next()?.parse().ok()?;
-        let unannounced = Kill { pid, victim_cgroup: None, limit: of_node.then_some(Fired::Node) };
+        let without_summary =
+            Kill { pid, victim_cgroup: None, limit: of_node.then_some(OomScope::Node) };
         Some(
-            Some(std::mem::take(&mut self.announced))
+            Some(std::mem::take(&mut self.from_summary))
                 .filter(|kill| kill.pid == pid)
-                .unwrap_or(unannounced),
+                .unwrap_or(without_summary),
         )
     }
 }
 
-/// Read only when there is cause, so it never wakes the shim.
+/// `/dev/kmsg`. It is read on demand and never polled, so it does not wake an idle shim.
 pub struct KernelLog {
     file: File,
     parser: Parser,
@@ -79,7 +81,8 @@ impl KernelLog {
     pub fn open() -> Option<Self> {
         let mut file =
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
-        // Nested nodes often link this name to a console or to nothing.
+        // On a node that is itself a container, this path is often a link to a console or to
+        // `/dev/null`.
         file.metadata().ok().filter(|device| device.rdev() == libc::makedev(1, 11))?;
         file.seek(SeekFrom::End(0)).ok()?;
         let shares_pids = fs::metadata("/proc/self/ns/pid")
@@ -95,7 +98,7 @@ impl KernelLog {
                 Ok(length @ 1..) => {
                     kills.extend(self.parser.feed(&String::from_utf8_lossy(&record[..length])))
                 }
-                // The ring has overwritten records that we had not read.
+                // The kernel has overwritten records that we had not read. Go on with the next.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 _ => return kills,
             }
@@ -113,20 +116,20 @@ mod tests {
     }
 
     #[test]
-    fn a_kill_has_its_cgroups_only_if_it_was_announced() {
+    fn a_kill_has_its_cgroups_only_after_a_summary_line() {
         let found = kills(&[
             "6,1,2,-;oom-kill:constraint=CONSTRAINT_MEMCG,cpuset=c,oom_memcg=/pod,task_memcg=/pod/a,task=x,pid=1,pid=40,uid=0\n",
             "3,2,3,-;Memory cgroup out of memory: Killed process 40 (x,pid=1) total-vm:1kB\n",
             "3,3,4,-;Memory cgroup out of memory: Killed process 41 (dd) total-vm:1kB\n",
             "3,4,5,-;Out of memory: Killed process 42 (dd) total-vm:1kB\n",
         ]);
-        let announced = Kill {
+        let from_summary = Kill {
             pid: 40,
             victim_cgroup: Some("/pod/a".into()),
-            limit: Some(Fired::Cgroup("/pod".into())),
+            limit: Some(OomScope::Cgroup("/pod".into())),
         };
-        let of_node = Kill { pid: 42, limit: Some(Fired::Node), ..Kill::default() };
-        assert_eq!(found, [announced, Kill { pid: 41, ..Kill::default() }, of_node]);
+        let of_node = Kill { pid: 42, limit: Some(OomScope::Node), ..Kill::default() };
+        assert_eq!(found, [from_summary, Kill { pid: 41, ..Kill::default() }, of_node]);
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! Reports each OOM kill before the exit that it causes.
 //!
-//! A container's own counter is the proof, but systemd may remove its cgroup before the shim can
-//! read it. Then the kernel's log names the victim. If the victim was a child, and the log was too
-//! busy to name its cgroup, what remains is a kill in the pod that no sibling accounts for.
+//! There are three sources of evidence, tried in this order.
+//!
+//! 1. The `oom_kill` counter of the container's cgroup, unless systemd has removed that cgroup.
+//! 2. The kernel's log, which has the victim's pid and, unless it is rate limited, its cgroup.
+//! 3. A kill in the pod's total that no other container accounts for. Only this finds a child
+//!    process that was killed while the log was rate limited.
 
+mod attribution;
 mod counter;
 pub mod kernel_log;
-mod ledger;
 mod pod;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,30 +19,33 @@ use std::time::Duration;
 use cgward_host::cgroup::Cgroup;
 use tokio::task::AbortHandle;
 
-use self::counter::Alarm;
-use self::pod::{Member, Pod, Verdict};
+use self::counter::Notifier;
+use self::pod::{ExitCheck, PodKills, WatchedContainer};
 use crate::reaper::Exit;
 use crate::sync::lock;
 
-/// A v1 alarm rings before the kill, so the counter is read again after each of these.
-const FOLLOW_UPS: [Duration; 3] =
+/// On v1 the eventfd fires before the kill, so the counter is read again after each of these
+/// delays.
+const RECHECK_DELAYS: [Duration; 3] =
     [Duration::from_millis(20), Duration::from_millis(200), Duration::from_secs(2)];
-/// How long after a v1 cgroup's removal its alarm may take to ring for that.
-const REMOVAL_RING: Duration = Duration::from_secs(1);
+/// How long the v1 eventfd may take to fire after its cgroup is removed.
+const REMOVAL_NOTIFICATION_DELAY: Duration = Duration::from_secs(1);
 
-/// One for each shim.
+/// Watches all containers of the shim's pod for OOM kills.
 #[derive(Default)]
-pub struct Watcher(Arc<Mutex<Pod>>);
+pub struct Watcher(Arc<Mutex<PodKills>>);
 
+/// Watches one container until it is dropped.
 pub struct Watch {
-    pod: Arc<Mutex<Pod>>,
+    pod: Arc<Mutex<PodKills>>,
     key: u64,
     kills: Arc<AtomicU64>,
     listener: Option<AbortHandle>,
 }
 
 impl Watcher {
-    /// `on_oom` must queue the event at once.
+    /// Starts watching a container. `on_oom` must queue its event before it returns, so that the
+    /// event precedes the exit event.
     pub fn watch(
         &self,
         id: &str,
@@ -47,28 +53,29 @@ impl Watcher {
         cgroup: &Cgroup,
         on_oom: impl Fn() + Send + Sync + 'static,
     ) -> Watch {
-        let alarm = Alarm::set(cgroup)
+        let notifier = Notifier::new(cgroup)
             .inspect_err(|error| log::warn!("watch {id} for OOM kills: {error}"))
             .ok()
             .map(Arc::new);
         let kills = Arc::new(AtomicU64::new(0));
-        let member = Member::new(id, cgroup, alarm.clone(), kills.clone(), Box::new(on_oom));
-        let key = lock(&self.0).join(pid, member);
-        let listener =
-            alarm.map(|alarm| tokio::spawn(listen(self.0.clone(), key, alarm)).abort_handle());
+        let container =
+            WatchedContainer::new(id, cgroup, notifier.clone(), kills.clone(), Box::new(on_oom));
+        let key = lock(&self.0).add(pid, container);
+        let listener = notifier
+            .map(|notifier| tokio::spawn(listen(self.0.clone(), key, notifier)).abort_handle());
         Watch { pod: self.0.clone(), key, kills, listener }
     }
 }
 
-async fn listen(pod: Arc<Mutex<Pod>>, key: u64, alarm: Arc<Alarm>) {
-    while alarm.rung().await.is_ok() {
+async fn listen(pod: Arc<Mutex<PodKills>>, key: u64, notifier: Arc<Notifier>) {
+    while notifier.notified().await.is_ok() {
         lock(&pod).poll(key);
-        if let Alarm::V1(_) = *alarm {
-            for pause in FOLLOW_UPS {
+        if let Notifier::V1(_) = *notifier {
+            for pause in RECHECK_DELAYS {
                 tokio::time::sleep(pause).await;
                 lock(&pod).poll(key);
             }
-            lock(&pod).calm(key);
+            lock(&pod).forget_notifications(key);
         }
     }
 }
@@ -79,16 +86,16 @@ impl Watch {
         lock(&self.pod).poll(self.key);
     }
 
-    /// The last word, once the container's first process has ended.
-    pub async fn settle(&self, exit: Exit) {
-        if lock(&self.pod).judge(self.key, exit) == Verdict::AwaitsRemovalRing {
-            tokio::time::sleep(REMOVAL_RING).await;
-            lock(&self.pod).judge(self.key, exit);
+    /// Reports the OOM kill that ended the container's init, if there was one, and stops watching.
+    pub async fn check_exit(&self, exit: Exit) {
+        if lock(&self.pod).check_exit(self.key, exit) == ExitCheck::NeedsSecondNotification {
+            tokio::time::sleep(REMOVAL_NOTIFICATION_DELAY).await;
+            lock(&self.pod).check_exit(self.key, exit);
         }
         self.end();
     }
 
-    /// The count outlives the cgroup.
+    /// The number of kills reported so far. It stays available after the cgroup is removed.
     pub fn kills(&self) -> u64 {
         self.kills.load(Ordering::Relaxed)
     }
@@ -97,7 +104,7 @@ impl Watch {
         if let Some(listener) = &self.listener {
             listener.abort();
         }
-        lock(&self.pod).leave(self.key);
+        lock(&self.pod).remove(self.key);
     }
 }
 

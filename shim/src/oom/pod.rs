@@ -8,31 +8,31 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cgward_host::cgroup::Cgroup;
 use cgward_policy::CgroupVersion;
 
-use super::counter::{self, Alarm};
-use super::kernel_log::{Fired, KernelLog};
-use super::ledger::{Account, Ledger};
+use super::attribution::{Attribution, ContainerKills};
+use super::counter::{self, Notifier};
+use super::kernel_log::{KernelLog, OomScope};
 use crate::reaper::Exit;
 
-/// A death by SIGKILL, or a shell's report of its child's.
+/// The exit status of a process that SIGKILL ended, or of a shell whose child it ended.
 const KILLED: u32 = 128 + libc::SIGKILL.cast_unsigned();
 
-pub struct Member {
+pub struct WatchedContainer {
     id: String,
     cgroup: Cgroup,
-    alarm: Option<Arc<Alarm>>,
-    /// The v1 alarm's rings since the container was last calm.
-    rings: u64,
-    /// A cgroup that was there before the container has kills that are not its own.
+    notifier: Option<Arc<Notifier>>,
+    /// How many times the v1 eventfd has fired since [`PodKills::forget_notifications`].
+    notifications: u64,
+    /// The counter's value when watching began. A reused cgroup may already have counted kills.
     earlier_kills: u64,
     kills: Arc<AtomicU64>,
     on_oom: Box<dyn Fn() + Send + Sync>,
 }
 
-impl Member {
+impl WatchedContainer {
     pub fn new(
         id: &str,
         cgroup: &Cgroup,
-        alarm: Option<Arc<Alarm>>,
+        notifier: Option<Arc<Notifier>>,
         kills: Arc<AtomicU64>,
         on_oom: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
@@ -40,8 +40,8 @@ impl Member {
         Self {
             id: id.to_owned(),
             cgroup: cgroup.clone(),
-            alarm,
-            rings: 0,
+            notifier,
+            notifications: 0,
             earlier_kills,
             kills,
             on_oom,
@@ -50,144 +50,158 @@ impl Member {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Final,
-    /// One ring could be the OOM's or the removal's; a second would prove the first.
-    AwaitsRemovalRing,
+pub enum ExitCheck {
+    Done,
+    /// On v1 the eventfd fires for an OOM and again when the cgroup is removed. Only two
+    /// notifications prove an OOM, and so far there is one.
+    NeedsSecondNotification,
 }
 
 #[derive(Default)]
-pub struct Pod {
-    members: BTreeMap<u64, Member>,
-    ledger: Ledger,
+pub struct PodKills {
+    containers: BTreeMap<u64, WatchedContainer>,
+    attribution: Attribution,
     log: Option<KernelLog>,
-    /// The cgroup above the first container.
+    /// The pod's cgroup: the parent of the first container's cgroup, or of its scope under crun.
     parent: Option<Cgroup>,
-    joined: u64,
+    last_key: u64,
 }
 
-impl Pod {
-    pub fn join(&mut self, pid: i32, member: Member) -> u64 {
-        if self.joined == 0 {
+impl PodKills {
+    pub fn add(&mut self, pid: i32, container: WatchedContainer) -> u64 {
+        if self.last_key == 0 {
             self.log = KernelLog::open();
-            let above = member.cgroup.parent();
+            let above = container.cgroup.parent();
             let is_scope = above
                 .as_ref()
                 .and_then(|above| above.path("memory"))
                 .is_some_and(|path| path.ends_with(".scope"));
             self.parent = if is_scope { above.and_then(|scope| scope.parent()) } else { above };
         }
-        self.balance();
-        self.joined += 1;
-        let cgroup = member.cgroup.path("memory").unwrap_or_default().to_owned();
-        self.ledger.accounts.insert(self.joined, Account { pid, cgroup, ..Account::default() });
-        self.members.insert(self.joined, member);
-        self.joined
+        self.reset_baseline();
+        self.last_key += 1;
+        let cgroup = container.cgroup.path("memory").unwrap_or_default().to_owned();
+        self.attribution
+            .by_container
+            .insert(self.last_key, ContainerKills { pid, cgroup, ..ContainerKills::default() });
+        self.containers.insert(self.last_key, container);
+        self.last_key
     }
 
-    pub fn leave(&mut self, key: u64) {
-        if self.members.remove(&key).is_some() {
-            self.ledger.close(key);
-            self.balance();
+    pub fn remove(&mut self, key: u64) {
+        if self.containers.remove(&key).is_some() {
+            self.attribution.remove(key);
+            self.reset_baseline();
         }
     }
 
     /// Reads a container's own counter.
     pub fn poll(&mut self, key: u64) {
-        let (Some(member), Some(account)) =
-            (self.members.get_mut(&key), self.ledger.accounts.get_mut(&key))
+        let (Some(container), Some(counted)) =
+            (self.containers.get_mut(&key), self.attribution.by_container.get_mut(&key))
         else {
             return;
         };
-        member.rings += member.alarm.as_ref().map_or(0, |alarm| alarm.take_rings());
-        let Some(counts) = counter::read(&member.cgroup) else {
-            account.vanished = true;
+        container.notifications +=
+            container.notifier.as_ref().map_or(0, |notifier| notifier.take_count());
+        let Some(counts) = counter::read(&container.cgroup) else {
+            counted.cgroup_is_gone = true;
             return;
         };
-        // A kernel that counts nothing leaves only the alarm to go by.
-        let kills =
-            counts.kills.map_or(member.rings, |kills| kills.saturating_sub(member.earlier_kills));
-        if counts.own_limit_fired && account.fired.is_none() {
-            account.fired = Some(Fired::Cgroup(account.cgroup.clone()));
+        // A kernel older than 4.13 has no counter, so each notification counts as a kill.
+        let kills = counts
+            .kills
+            .map_or(container.notifications, |kills| kills.saturating_sub(container.earlier_kills));
+        if counts.own_limit_was_hit && counted.oom_scope.is_none() {
+            counted.oom_scope = Some(OomScope::Cgroup(counted.cgroup.clone()));
         }
-        if kills > account.kills {
+        if kills > counted.kills {
             self.read_log();
             self.report(key, kills);
         }
     }
 
-    /// The v1 alarm's last rings have led to whatever they were going to.
-    pub fn calm(&mut self, key: u64) {
+    /// Called once any kill that followed the latest v1 notifications has had time to be counted.
+    /// If the cgroup is gone they are kept, because [`Self::check_exit`] needs them.
+    pub fn forget_notifications(&mut self, key: u64) {
         self.read_log();
-        if let (Some(member), Some(account)) =
-            (self.members.get_mut(&key), self.ledger.accounts.get(&key))
-            && !account.vanished
+        if let (Some(container), Some(counted)) =
+            (self.containers.get_mut(&key), self.attribution.by_container.get(&key))
+            && !counted.cgroup_is_gone
         {
-            member.rings = 0;
+            container.notifications = 0;
         }
     }
 
-    /// Reports the kill that ended a container, if one did and its counter no longer says so.
-    pub fn judge(&mut self, key: u64, exit: Exit) -> Verdict {
+    /// Reports the OOM kill that ended a container whose own counter can no longer be read.
+    pub fn check_exit(&mut self, key: u64, exit: Exit) -> ExitCheck {
         self.read_log();
-        // The total before the parts: a kill in between then counts too low, never too high.
+        // The pod's total is read before the containers' counters. A kill between the two reads can
+        // then be missed, but is never blamed on the wrong container.
         let total = self.total();
         self.poll_all();
-        let (Some(member), Some(account)) =
-            (self.members.get(&key), self.ledger.accounts.get(&key))
+        let (Some(container), Some(counted)) =
+            (self.containers.get(&key), self.attribution.by_container.get(&key))
         else {
-            return Verdict::Final;
+            return ExitCheck::Done;
         };
         let log_names_init = self.log.as_ref().is_some_and(|log| log.shares_pids);
-        if account.kills > 0
-            || !account.vanished
+        // There is nothing to infer if a kill is known or the counter is still readable. Nor is
+        // there if a signal ended init and either it was not SIGKILL, or the log would have shown it.
+        if counted.kills > 0
+            || !counted.cgroup_is_gone
             || (exit.signalled && (log_names_init || exit.status != KILLED))
         {
-            return Verdict::Final;
+            return ExitCheck::Done;
         }
-        let unexplained = total.map(|total| self.ledger.unexplained(total));
-        let fits = exit.status == KILLED || !self.ledger.is_contested(key);
-        let ours = match member.cgroup.version() {
-            CgroupVersion::V2 => unexplained > Some(0) && fits && self.has_parent_to_itself(),
+        let unexplained = total.map(|total| self.attribution.unexplained(total));
+        let is_unambiguous = exit.status == KILLED || !self.attribution.another_cgroup_is_gone(key);
+        let was_oom_killed = match container.cgroup.version() {
+            CgroupVersion::V2 => {
+                unexplained > Some(0) && is_unambiguous && self.has_parent_to_itself()
+            }
             CgroupVersion::V1 => {
                 let suspected =
-                    unexplained.map_or(exit.status == KILLED, |kills| kills > 0 && fits);
-                if suspected && member.rings == 1 {
-                    return Verdict::AwaitsRemovalRing;
+                    unexplained.map_or(exit.status == KILLED, |kills| kills > 0 && is_unambiguous);
+                if suspected && container.notifications == 1 {
+                    return ExitCheck::NeedsSecondNotification;
                 }
-                suspected && member.rings > 1
+                suspected && container.notifications > 1
             }
         };
-        if ours {
+        if was_oom_killed {
             self.report(key, 1);
         }
-        Verdict::Final
+        ExitCheck::Done
     }
 
     fn poll_all(&mut self) {
-        for key in self.members.keys().copied().collect::<Vec<_>>() {
+        for key in self.containers.keys().copied().collect::<Vec<_>>() {
             self.poll(key);
         }
     }
 
-    /// The parts before the total: a kill in between is then written off, never left to claim.
-    fn balance(&mut self) {
+    /// The containers' counters are read before the pod's total. A kill between the two reads then
+    /// goes into the baseline, and is never blamed on another container later.
+    fn reset_baseline(&mut self) {
         self.poll_all();
         self.read_log();
         if let Some(total) = self.total() {
-            self.ledger.balance(total);
+            self.attribution.reset_baseline(total);
         }
     }
 
-    /// On v2 the parent's counter, which outlives its children's; v1 has only the log.
+    /// The pod's total of kills. On v2 it is the parent's counter, which still includes removed
+    /// children. On v1 it comes from the kernel's log.
     fn total(&self) -> Option<u64> {
         match self.parent.as_ref().filter(|parent| parent.version() == CgroupVersion::V2) {
             Some(parent) => counter::read(parent)?.kills,
-            None => self.log.as_ref().map(|_| self.ledger.logged),
+            None => self.log.as_ref().map(|_| self.attribution.logged),
         }
     }
 
-    /// Outside Kubernetes, the parent's counter has strangers' kills too.
+    /// Whether every populated child of the parent cgroup is one of this shim's containers. Outside
+    /// Kubernetes the parent is shared, and its counter includes unrelated kills.
     fn has_parent_to_itself(&self) -> bool {
         let children = self
             .parent
@@ -197,23 +211,28 @@ impl Pod {
             .flatten()
             .flatten();
         children.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).all(|entry| {
-            let is_ours =
-                |account: &Account| account.cgroup.split('/').any(|name| entry.file_name() == name);
+            let is_ours = |counted: &ContainerKills| {
+                counted.cgroup.split('/').any(|name| entry.file_name() == name)
+            };
             let is_empty = || {
                 fs::read_to_string(entry.path().join("cgroup.events"))
                     .map_or(true, |events| events.contains("populated 0"))
             };
-            self.ledger.accounts.values().any(is_ours) || is_empty()
+            self.attribution.by_container.values().any(is_ours) || is_empty()
         })
     }
 
     fn read_log(&mut self) {
         let Some(log) = &mut self.log else { return };
         for kill in log.new_kills() {
-            self.ledger.enter(kill, log.shares_pids);
+            self.attribution.add_logged_kill(kill, log.shares_pids);
         }
-        let logged: Vec<_> =
-            self.ledger.accounts.iter().map(|(key, account)| (*key, account.logged)).collect();
+        let logged: Vec<_> = self
+            .attribution
+            .by_container
+            .iter()
+            .map(|(key, counted)| (*key, counted.logged))
+            .collect();
         for (key, kills) in logged {
             self.report(key, kills);
         }
@@ -221,18 +240,18 @@ impl Pod {
 
     /// Publishes an event if `kills` is more than was known.
     fn report(&mut self, key: u64, kills: u64) {
-        if let (Some(member), Some(account)) =
-            (self.members.get(&key), self.ledger.accounts.get_mut(&key))
-            && kills > account.kills
+        if let (Some(container), Some(counted)) =
+            (self.containers.get(&key), self.attribution.by_container.get_mut(&key))
+            && kills > counted.kills
         {
-            account.kills = kills;
-            member.kills.store(kills, Ordering::Relaxed);
+            counted.kills = kills;
+            container.kills.store(kills, Ordering::Relaxed);
             log::warn!(
                 "cgward: oom: a process of container {} was killed: {}",
-                member.id,
-                account.whose_limit()
+                container.id,
+                counted.whose_limit()
             );
-            (member.on_oom)();
+            (container.on_oom)();
         }
     }
 }

@@ -15,7 +15,7 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use super::options::{escape, unescape};
 
 /// Where in the bundle an overlay's mapped layers are mounted while the overlay is made.
-const STAGE: &str = "idmapped";
+const LAYERS_DIRECTORY: &str = "idmapped";
 
 /// A user namespace that exists only to describe a mapping.
 pub struct Mapping(File);
@@ -42,21 +42,21 @@ impl Mapping {
     }
 
     /// Mounts a mapped view of `target` over it.
-    pub fn cover(&self, target: &Path) -> io::Result<()> {
+    pub fn mount_over(&self, target: &Path) -> io::Result<()> {
         self.bind(target, target, 0)
     }
 
-    /// Mounts a mapped view of each layer in the bundle, and points `layers` at those. They are
-    /// read-only, so that removing the bundle can never reach into an image.
-    pub fn stage(&self, layers: &mut [String], bundle: &Path) -> io::Result<Staged> {
-        let staged = Staged(bundle.into());
+    /// Mounts a mapped view of each layer in the bundle, and points `layers` at the views. They are
+    /// read-only, so that removing the bundle can never delete an image's files.
+    pub fn mount_layers(&self, layers: &mut [String], bundle: &Path) -> io::Result<MappedLayers> {
+        let mapped_layers = MappedLayers(bundle.into());
         for (index, layer) in layers.iter_mut().filter(|layer| !layer.is_empty()).enumerate() {
-            let view = bundle.join(STAGE).join(index.to_string());
+            let view = bundle.join(LAYERS_DIRECTORY).join(index.to_string());
             fs::create_dir_all(&view)?;
             self.bind(&unescape(layer), &view, libc::MOUNT_ATTR_RDONLY)?;
             *layer = escape(&view);
         }
-        Ok(staged)
+        Ok(mapped_layers)
     }
 
     fn bind(&self, source: &Path, target: &Path, extra_attributes: u64) -> io::Result<()> {
@@ -84,20 +84,20 @@ impl Mapping {
 }
 
 /// Removes the views of a bundle's layers when dropped.
-pub struct Staged(PathBuf);
+pub struct MappedLayers(PathBuf);
 
-impl Drop for Staged {
+impl Drop for MappedLayers {
     fn drop(&mut self) {
-        unstage(&self.0);
+        unmount_layers(&self.0);
     }
 }
 
-pub fn unstage(bundle: &Path) {
-    let stage = bundle.join(STAGE);
-    let Ok(views) = fs::read_dir(&stage) else { return };
+pub fn unmount_layers(bundle: &Path) {
+    let directory = bundle.join(LAYERS_DIRECTORY);
+    let Ok(views) = fs::read_dir(&directory) else { return };
     for view in views.flatten().map(|entry| entry.path()) {
         let _ = umount2(&view, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
         let _ = fs::remove_dir(view);
     }
-    let _ = fs::remove_dir(stage);
+    let _ = fs::remove_dir(directory);
 }

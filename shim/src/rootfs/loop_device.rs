@@ -13,7 +13,7 @@ use nix::errno::Errno;
 /// Another process can take a free device between our finding it and our using it.
 const ATTEMPTS: usize = 100;
 
-/// Frees itself once it is both dropped and unmounted.
+/// The kernel detaches the device once this value is dropped and the filesystem is unmounted.
 pub struct LoopDevice {
     pub path: String,
     _open: File,

@@ -1,6 +1,6 @@
-//! Mounting a container's root filesystem on `<bundle>/rootfs`, and taking it off again.
+//! Mounts a container's root filesystem on `<bundle>/rootfs`, and unmounts it.
 //!
-//! Both can wait on a disk for seconds, so they run beside the event loop.
+//! Both can wait on a disk for seconds, so they run on a blocking thread.
 
 mod idmap;
 mod loop_device;
@@ -71,10 +71,11 @@ fn mount_now(mount: &Mount, target: &Path, bundle: &Path) -> Result<()> {
     let mut options = MountOptions::parse(&mount.options)?;
     let mapping = options.id_maps.as_ref().map(idmap::Mapping::new).transpose();
     let mapping = mapping.context("make a user namespace for the id map")?;
-    // An overlay cannot be idmapped, but its layers can. It keeps its own hold on them.
-    let staged = match &mapping {
+    // An overlay cannot be idmapped, but its layers can. The overlay keeps its own references to
+    // them, so they can be unmounted once it exists.
+    let mapped_layers = match &mapping {
         Some(mapping) if mount.type_ == "overlay" => {
-            Some(mapping.stage(&mut options.layers, bundle).context("idmap the layers")?)
+            Some(mapping.mount_layers(&mut options.layers, bundle).context("idmap the layers")?)
         }
         _ => None,
     };
@@ -100,21 +101,22 @@ fn mount_now(mount: &Mount, target: &Path, bundle: &Path) -> Result<()> {
     if let Some(propagation) = options.propagation {
         nix::mount::mount(NONE, target, NONE, propagation, NONE).context("set its propagation")?;
     }
-    // A new bind mount ignores this flag.
+    // A new bind mount ignores `MS_RDONLY`, so it takes a remount to apply it.
     if flags.contains(MsFlags::MS_BIND | MsFlags::MS_RDONLY) {
         let flags = flags | MsFlags::MS_REMOUNT | locked_flags(target);
         nix::mount::mount(NONE, target, NONE, flags, NONE).context("make it read-only")?;
     }
     match mapping {
-        Some(mapping) if staged.is_none() => mapping.cover(target).context("idmap it"),
+        Some(mapping) if mapped_layers.is_none() => mapping.mount_over(target).context("idmap it"),
         _ => Ok(()),
     }
 }
 
-/// The restrictions that a remount must repeat, or it would lift them or be refused.
+/// The flags that a remount must repeat. Without them it would lift these restrictions, or the
+/// kernel would refuse it.
 fn locked_flags(target: &Path) -> MsFlags {
     let restrictions = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    // statvfs numbers these three as mount does.
+    // These three flags have the same values in statvfs(2) as in mount(2).
     let current = nix::sys::statvfs::statvfs(target).map_or(0, |found| found.flags().bits());
     MsFlags::from_bits_truncate(current) & restrictions
 }
@@ -141,7 +143,8 @@ async fn mount_with_helper(
     command.args(mount.options.iter().flat_map(|option| ["-o", option])).args(["-t", kind]);
     command.stdin(Stdio::null()).stdout(Stdio::null());
     let mut child = reaper::spawn(&mut command).with_context(|| format!("run {program}"))?;
-    let exit = deadline.bound(&program, child.wait()).await.inspect_err(|_| child.kill_group())?;
+    let exit =
+        deadline.timeout(&program, child.wait()).await.inspect_err(|_| child.kill_group())?;
     match exit.status {
         0 => Ok(()),
         status => Err(Error::failed(format_args!(
@@ -157,7 +160,7 @@ pub(crate) async fn unmount(bundle: &Path) -> Result<()> {
 
 /// Succeeds if nothing is mounted.
 pub(crate) fn unmount_now(bundle: &Path) -> Result<()> {
-    idmap::unstage(bundle);
+    idmap::unmount_layers(bundle);
     let rootfs = Bundle::at(bundle).rootfs();
     let mut attempts = 0;
     // Mounts may be stacked, so go on until there is none.
@@ -169,7 +172,7 @@ pub(crate) fn unmount_now(bundle: &Path) -> Result<()> {
             Err(Errno::EINVAL | Errno::ENOENT) => break,
             Err(Errno::EBUSY) if attempts < BUSY_ATTEMPTS => {
                 attempts += 1;
-                // Either there are mounts below it, or a dying process has not let go yet.
+                // Either there are mounts below it, or a process that is exiting still uses it.
                 if !unmount_below(&rootfs) {
                     std::thread::sleep(BUSY_PAUSE);
                 }

@@ -41,7 +41,7 @@ pub struct MountOptions {
     pub id_maps: Option<[String; 2]>,
     /// An overlay's lower layers, still escaped. An empty one marks the start of data-only layers.
     pub layers: Vec<String>,
-    /// What is left, for the filesystem.
+    /// The remaining options, which are passed to the filesystem.
     rest: Vec<String>,
 }
 
@@ -89,8 +89,9 @@ impl MountOptions {
         }
     }
 
-    /// The data argument. The kernel reads one page of it, so the layers of a deep image are named
-    /// from their common parent; the mount must then be made from that directory.
+    /// The data argument of mount(2). The kernel reads only one page of it, so the layers of a deep
+    /// image are made relative to their common parent. That directory is then returned too, and the
+    /// mount must be made from it.
     pub fn data(&self, page_size: usize) -> Result<(String, Option<PathBuf>)> {
         let whole = self.data_with(&self.layers);
         if whole.len() < page_size {

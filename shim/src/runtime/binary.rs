@@ -6,17 +6,17 @@ use std::path::Path;
 
 use crate::options::Options;
 
-pub fn named_by(options: &Options) -> &Path {
+pub fn path_from(options: &Options) -> &Path {
     Path::new(if options.binary_name.is_empty() { "runc" } else { &options.binary_name })
 }
 
 pub fn is_crun(options: &Options) -> bool {
-    named_by(options).file_name().is_some_and(|name| name == "crun")
+    path_from(options).file_name().is_some_and(|name| name == "crun")
 }
 
 /// Whether `binary` is a compiled program called runc or crun, and not a script or a link that
 /// puts something else in its place.
-pub fn is_plain(binary: &Path) -> bool {
+pub fn is_runc_or_crun(binary: &Path) -> bool {
     let found = if binary.components().count() > 1 {
         Some(binary.to_owned())
     } else {
@@ -36,19 +36,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wrapper_is_not_plain_even_under_runcs_name() {
+    fn a_wrapper_is_recognized_even_under_runcs_name() {
         let directory = tempfile::tempdir().unwrap();
         let write = |name: &str, content: &[u8]| {
             let path = directory.path().join(name);
             std::fs::write(&path, content).unwrap();
             path
         };
-        assert!(is_plain(&write("runc", b"\x7fELF...")));
-        assert!(!is_plain(&write("runc", b"#!/bin/sh\n")));
+        assert!(is_runc_or_crun(&write("runc", b"\x7fELF...")));
+        assert!(!is_runc_or_crun(&write("runc", b"#!/bin/sh\n")));
         let wrapper = write("gpu-runtime", b"\x7fELF...");
-        assert!(!is_plain(&wrapper));
+        assert!(!is_runc_or_crun(&wrapper));
         let link = directory.path().join("crun");
         std::os::unix::fs::symlink(wrapper, &link).unwrap();
-        assert!(!is_plain(&link));
+        assert!(!is_runc_or_crun(&link));
     }
 }

@@ -1,4 +1,4 @@
-//! One run of the runtime: its arguments, its output, and its end at the deadline.
+//! One run of the runtime: builds its arguments, captures its output, and kills it at the deadline.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -10,16 +10,16 @@ use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::complaint;
+use super::failure;
 use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
 use crate::reaper;
 use crate::stdio::ProcessEnds;
 
 const OUTPUT_LIMIT: u64 = 1 << 20;
-const COMPLAINT_LIMIT: u64 = 32 << 10;
-/// For a killed runtime to go, so that a retry does not run beside it.
-const DEATH_LIMIT: Duration = Duration::from_secs(2);
+const ERROR_OUTPUT_LIMIT: u64 = 32 << 10;
+/// How long to wait for a killed runtime to exit, so that a retry does not run at the same time.
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Invocation {
     // Boxed because it is large, and every future that awaits the runtime would hold it.
@@ -32,7 +32,7 @@ pub struct Invocation {
 impl Invocation {
     pub fn new(binary: &Path, verb: &'static str) -> Self {
         let mut command = Box::new(Command::new(binary));
-        // It is containerd's line to systemd, and runc would hand it to the container.
+        // This is containerd's own sd_notify socket, and runc would pass it to the container.
         if std::env::var_os("NOTIFY_SOCKET").is_some() {
             command.env_remove("NOTIFY_SOCKET");
         }
@@ -59,14 +59,15 @@ impl Invocation {
         self.log = Some((path, length));
     }
 
-    /// Runs a command that leaves nothing behind, and returns what it printed.
+    /// Runs a command that leaves no process running, and returns what it printed.
     pub async fn run(mut self, input: Option<&[u8]>, deadline: Deadline) -> Result<Vec<u8>> {
         let (output, errors) = self.capture(input).context("prepare the runtime's stdio")?;
         self.execute(Some(&errors), deadline).await?;
         read_from(&output, 0, OUTPUT_LIMIT).context("read the runtime's output")
     }
 
-    /// Files in memory, unlike pipes, need no copying and no hook can hold them open to stall us.
+    /// Uses memfds instead of pipes. They need no copying while the runtime runs, and a hook that
+    /// keeps one open cannot stall the shim.
     fn capture(&mut self, input: Option<&[u8]>) -> io::Result<(File, File)> {
         let in_memory = || memfd_create(c"runtime", MFdFlags::MFD_CLOEXEC).map(File::from);
         let stdin = match input {
@@ -83,7 +84,7 @@ impl Invocation {
         Ok((output, errors))
     }
 
-    /// Runs a command whose standard streams pass on to the process that it leaves behind.
+    /// Runs a command that creates a container process, which inherits these standard streams.
     pub async fn run_attached(mut self, ends: ProcessEnds, deadline: Deadline) -> Result<()> {
         let or_null = |end: Option<_>| end.map_or_else(Stdio::null, Stdio::from);
         self.command.stdin(or_null(ends.stdin));
@@ -103,12 +104,12 @@ impl Invocation {
         })?;
         drop(command);
 
-        let status = match deadline.bound(&what, child.wait()).await {
+        let status = match deadline.timeout(&what, child.wait()).await {
             Ok(exit) => exit.status,
             Err(error) => {
                 log::warn!("{error}; killing {program}");
                 child.kill_group();
-                let _ = tokio::time::timeout(DEATH_LIMIT, child.wait()).await;
+                let _ = tokio::time::timeout(KILL_TIMEOUT, child.wait()).await;
                 return Err(error);
             }
         };
@@ -117,11 +118,11 @@ impl Invocation {
         }
         let logged = log.and_then(|(path, start)| {
             let file = File::open(path).ok()?;
-            let start = start.max(file.metadata().ok()?.len().saturating_sub(COMPLAINT_LIMIT));
-            complaint::in_log(&read_from(&file, start, COMPLAINT_LIMIT).ok()?)
+            let start = start.max(file.metadata().ok()?.len().saturating_sub(ERROR_OUTPUT_LIMIT));
+            failure::in_log(&read_from(&file, start, ERROR_OUTPUT_LIMIT).ok()?)
         });
         let reason = logged
-            .or_else(|| complaint::in_output(&read_from(errors?, 0, COMPLAINT_LIMIT).ok()?))
+            .or_else(|| failure::in_output(&read_from(errors?, 0, ERROR_OUTPUT_LIMIT).ok()?))
             .unwrap_or_else(|| format!("{program} ended with status {status} and gave no reason"));
         Err(Error::failed(format_args!("{what} failed: {reason}")))
     }

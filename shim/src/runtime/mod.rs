@@ -1,7 +1,7 @@
 //! The OCI runtime's command line: runc's, which crun and wrappers share.
 
 mod binary;
-pub mod complaint;
+pub mod failure;
 mod invocation;
 
 use std::ffi::OsStr;
@@ -22,14 +22,14 @@ const DEFAULT_ROOT: &str = "/run/containerd/runc";
 /// The runtime, as it applies to one container.
 pub(crate) struct Runtime {
     binary: PathBuf,
-    is_plain: bool,
+    is_runc_or_crun: bool,
     root: PathBuf,
     id: String,
     bundle: Bundle,
     options: Options,
 }
 
-/// The commands that leave a process behind.
+/// The runtime's commands that create a container process.
 #[derive(Clone, Copy)]
 pub(crate) enum Launch<'a> {
     Create,
@@ -44,10 +44,10 @@ pub(crate) struct Checkpoint {
 
 impl Runtime {
     pub fn new(options: &Options, namespace: &str, id: &str, bundle: &Bundle) -> Self {
-        let binary = binary::named_by(options);
+        let binary = binary::path_from(options);
         let root = if options.root.is_empty() { DEFAULT_ROOT } else { &options.root };
         Self {
-            is_plain: binary::is_plain(binary),
+            is_runc_or_crun: binary::is_runc_or_crun(binary),
             binary: binary.into(),
             root: Path::new(root).join(namespace),
             id: id.into(),
@@ -60,14 +60,14 @@ impl Runtime {
         &self.options
     }
 
-    /// Whether this is runc or crun itself, whose answers the shim can sometimes foresee. Any
-    /// other runtime, a wrapper included, gets every call that the stock shim would make.
-    pub fn is_plain(&self) -> bool {
-        self.is_plain
+    /// Whether this is runc or crun itself. The shim knows how those behave, and skips some calls.
+    /// Any other runtime, a wrapper included, gets every call that the stock shim would make.
+    pub fn is_runc_or_crun(&self) -> bool {
+        self.is_runc_or_crun
     }
 
     pub fn is_known_to_be_deleted(&self) -> bool {
-        self.is_plain && self.root.join(&self.id).try_exists().is_ok_and(|exists| !exists)
+        self.is_runc_or_crun && self.root.join(&self.id).try_exists().is_ok_and(|exists| !exists)
     }
 
     fn invoke(&self, verb: &'static str) -> Invocation {
@@ -127,29 +127,29 @@ impl Runtime {
     }
 
     /// Runs a verb that takes only the container's id, such as `start` or `pause`.
-    pub async fn simply(&self, verb: &'static str, deadline: Deadline) -> Result<()> {
-        self.finish(self.invoke(verb), deadline).await.map(drop)
+    pub async fn run_verb(&self, verb: &'static str, deadline: Deadline) -> Result<()> {
+        self.run_with_id(self.invoke(verb), deadline).await.map(drop)
     }
 
     pub async fn delete(&self, deadline: Deadline) -> Result<()> {
-        self.simply("delete", deadline).await.or_else(ignore_absence)
+        self.run_verb("delete", deadline).await.or_else(ignore_absence)
     }
 
     pub async fn force_delete(&self, deadline: Deadline) -> Result<()> {
         let mut invocation = self.invoke("delete");
         invocation.arg("--force");
-        self.finish(invocation, deadline).await.map(drop).or_else(ignore_absence)
+        self.run_with_id(invocation, deadline).await.map(drop).or_else(ignore_absence)
     }
 
     pub async fn kill(&self, signal: u32, all: bool, deadline: Deadline) -> Result<()> {
         let mut invocation = self.invoke("kill");
         invocation.flag("--all", all).arg(&self.id).arg(signal.to_string());
-        invocation.run(None, deadline).await.map(drop).map_err(|error| {
-            match complaint::means_finished(&error.message) {
+        invocation.run(None, deadline).await.map(drop).map_err(
+            |error| match failure::means_finished(&error.message) {
                 true => Error::not_found("process already finished"),
                 false => error,
-            }
-        })
+            },
+        )
     }
 
     pub async fn update(&self, resources: &[u8], deadline: Deadline) -> Result<()> {
@@ -161,8 +161,9 @@ impl Runtime {
     pub async fn pids(&self, deadline: Deadline) -> Result<Vec<u32>> {
         let mut invocation = self.invoke("ps");
         invocation.option("--format", "json");
-        let pids: Option<_> = serde_json::from_slice(&self.finish(invocation, deadline).await?)
-            .context("read the runtime's list of processes")?;
+        let pids: Option<_> =
+            serde_json::from_slice(&self.run_with_id(invocation, deadline).await?)
+                .context("read the runtime's list of processes")?;
         Ok(pids.unwrap_or_default())
     }
 
@@ -172,7 +173,7 @@ impl Runtime {
         struct State {
             status: String,
         }
-        let json = self.finish(self.invoke("state"), deadline).await?;
+        let json = self.run_with_id(self.invoke("state"), deadline).await?;
         let state: State = serde_json::from_slice(&json).context("read the runtime's state")?;
         Ok(state.status)
     }
@@ -197,10 +198,10 @@ impl Runtime {
         for namespace in &options.empty_namespaces {
             invocation.option("--empty-ns", namespace);
         }
-        self.finish(invocation, deadline).await.map(drop)
+        self.run_with_id(invocation, deadline).await.map(drop)
     }
 
-    async fn finish(&self, mut invocation: Invocation, deadline: Deadline) -> Result<Vec<u8>> {
+    async fn run_with_id(&self, mut invocation: Invocation, deadline: Deadline) -> Result<Vec<u8>> {
         invocation.arg(OsStr::new(&self.id));
         invocation.run(None, deadline).await
     }
@@ -208,7 +209,7 @@ impl Runtime {
 
 /// The JSON that the runtime prints about what it supports.
 pub(crate) async fn features(options: &Options, deadline: Deadline) -> Result<Vec<u8>> {
-    let mut invocation = Invocation::new(binary::named_by(options), "features");
+    let mut invocation = Invocation::new(binary::path_from(options), "features");
     invocation.arg("features");
     let json = invocation.run(None, deadline).await?;
     serde_json::from_slice::<serde::de::IgnoredAny>(&json)
@@ -217,5 +218,5 @@ pub(crate) async fn features(options: &Options, deadline: Deadline) -> Result<Ve
 }
 
 fn ignore_absence(error: Error) -> Result<()> {
-    if complaint::means_absent(&error.message) { Ok(()) } else { Err(error) }
+    if failure::means_absent(&error.message) { Ok(()) } else { Err(error) }
 }

@@ -15,9 +15,10 @@ use super::pipe::{self, End};
 use super::sink::Sink;
 
 const SOCKET_NAME: &str = "pty";
-/// A terminal hands over no more than this at a time.
+/// One read of a terminal returns at most this many bytes.
 const BUFFER_SIZE: usize = 4096;
-/// More reads than it takes to empty a terminal, so that a child that writes on cannot keep it.
+/// How many reads follow a hang-up. It is enough to empty the terminal, and is limited so that a
+/// child that keeps writing cannot keep the relay running.
 const LAST_READS: usize = 64;
 
 /// The socket over which the runtime sends the terminal.
@@ -117,7 +118,7 @@ impl Console {
                 () = self.hang_up.notified() => break,
                 read = pipe::read(&self.master, &mut buffer) => read,
             };
-            // A terminal reports its end as an error.
+            // When its last process has closed it, reading a terminal fails with `EIO`.
             let Ok(length @ 1..) = read else { return };
             output.write(&buffer[..length]).await;
         }

@@ -30,7 +30,7 @@ impl LogFile {
             let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
             File::options().append(true).create(true).mode(0o644).custom_flags(flags).open(path)
         });
-        let file = deadline.bound(&what, opening).await?.context(&what)?;
+        let file = deadline.timeout(&what, opening).await?.context(&what)?;
         Ok(Self { file: Arc::new(file), is_failing: false })
     }
 

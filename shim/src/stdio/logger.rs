@@ -16,11 +16,11 @@ use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
 use crate::reaper::{self, Child};
 
-/// For a logger to finish by itself at the end of its input, before it is told to.
-const FINISH_LIMIT: Duration = Duration::from_secs(1);
-const TERMINATE_LIMIT: Duration = Duration::from_secs(12);
+/// How long a logger may take to exit at the end of its input, before it is sent SIGTERM.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+const TERMINATE_TIMEOUT: Duration = Duration::from_secs(12);
 
-/// Killed when dropped.
+/// A running logger. It is killed when this value is dropped.
 pub struct Logger(Child);
 
 impl Logger {
@@ -34,7 +34,7 @@ impl Logger {
         let (logger, outputs, ready) =
             Self::spawn(command, owner).with_context(|| format!("start {what}"))?;
         let confirmed = deadline
-            .bound(&format!("the start of {what}"), pipe::read(&ready, &mut [0]))
+            .timeout(&format!("the start of {what}"), pipe::read(&ready, &mut [0]))
             .await?
             .with_context(|| format!("wait for {what}"))?;
         if command.must_confirm && confirmed == 0 {
@@ -78,11 +78,11 @@ impl Logger {
     }
 
     pub async fn stop(mut self) {
-        if timeout(FINISH_LIMIT, self.0.wait()).await.is_ok() {
+        if timeout(FINISH_TIMEOUT, self.0.wait()).await.is_ok() {
             return;
         }
         let _ = reaper::send_signal(self.0.pid, libc::SIGTERM);
-        if timeout(TERMINATE_LIMIT, self.0.wait()).await.is_err() {
+        if timeout(TERMINATE_TIMEOUT, self.0.wait()).await.is_err() {
             log::warn!("killing a logger that ignores SIGTERM");
         }
     }

@@ -26,7 +26,7 @@ use crate::deadline::Deadline;
 use crate::error::{Context, Result};
 
 /// How long a delete waits for a slow reader to take the remaining output.
-const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The streams that containerd asked for.
 pub(crate) struct Request {
@@ -50,14 +50,14 @@ impl Request {
     }
 }
 
-/// Whom the streams are for.
+/// The container that the streams belong to, and the user who owns their pipes.
 pub(crate) struct Owner<'a> {
     pub namespace: &'a str,
     pub id: &'a str,
     pub uid: u32,
     pub gid: u32,
     /// A directory with a path short enough for a socket.
-    pub scratch: &'a Path,
+    pub socket_directory: &'a Path,
 }
 
 /// What the runtime passes on to the process.
@@ -69,8 +69,9 @@ pub(crate) struct ProcessEnds {
     pub console_socket: Option<PathBuf>,
 }
 
-/// The shim's ends, not yet copying: a failed launch must not write to the container's log.
-pub(crate) struct Plumbing {
+/// The shim's ends of the streams. Copying starts only after the runtime has succeeded, so that a
+/// failed launch does not write to the container's log.
+pub(crate) struct PreparedStreams {
     route: Route,
     stdin_writer: Option<File>,
     logger: Option<Logger>,
@@ -85,7 +86,7 @@ pub(crate) async fn prepare(
     request: &Request,
     owner: &Owner<'_>,
     deadline: Deadline,
-) -> Result<(ProcessEnds, Plumbing)> {
+) -> Result<(ProcessEnds, PreparedStreams)> {
     let (input, stdin_writer) = match request.stdin.as_str() {
         "" => (None, None),
         name => Some(pipe::open_input(&fifo_path(name)).with_context(|| format!("open {name}"))?)
@@ -115,16 +116,18 @@ pub(crate) async fn prepare(
         }
     };
     let route = if request.terminal {
-        let socket = ConsoleSocket::bind(owner.scratch).context("listen for the terminal")?;
+        let socket =
+            ConsoleSocket::bind(owner.socket_directory).context("listen for the terminal")?;
         ends.console_socket = Some(socket.path());
         Route::Terminal { socket, input, output: stdout.unwrap_or(Sink::Discard) }
     } else {
-        lay_pipes(input, [stdout, stderr], owner, &mut ends).context("make the process's pipes")?
+        create_pipes(input, [stdout, stderr], owner, &mut ends)
+            .context("make the process's pipes")?
     };
-    Ok((ends, Plumbing { route, stdin_writer, logger }))
+    Ok((ends, PreparedStreams { route, stdin_writer, logger }))
 }
 
-fn lay_pipes(
+fn create_pipes(
     fifo: Option<End>,
     sinks: [Option<Sink>; 2],
     owner: &Owner,
@@ -147,7 +150,7 @@ fn lay_pipes(
     Ok(Route::Pipes { input, outputs })
 }
 
-impl Plumbing {
+impl PreparedStreams {
     pub async fn connect(self, deadline: Deadline) -> Result<Streams> {
         let mut streams = Streams {
             copies: JoinSet::new(),
@@ -159,7 +162,7 @@ impl Plumbing {
         match self.route {
             Route::Pipes { input, outputs } => {
                 if let Some((fifo, pipe)) = input {
-                    // It fails only if the process closes its stdin, which is its right.
+                    // This fails only if the process closes its stdin, which is not an error.
                     streams.copies.spawn(async move { drop(pipe::splice_all(&fifo, &pipe).await) });
                 }
                 for (pipe, mut sink) in outputs {
@@ -172,7 +175,8 @@ impl Plumbing {
                 }
             }
             Route::Terminal { socket, input, mut output } => {
-                let received = deadline.bound("the terminal's handover", socket.receive()).await?;
+                let received =
+                    deadline.timeout("the terminal's handover", socket.receive()).await?;
                 let console = Arc::new(received.context("receive the terminal")?);
                 streams.console = Arc::downgrade(&console);
                 let draining = streams.draining.subscribe();
@@ -193,7 +197,7 @@ pub(crate) struct Streams {
     /// Each copy holds a receiver for as long as it has output to deliver.
     draining: watch::Sender<()>,
     console: Weak<Console>,
-    /// Keeps stdin open while clients come and go.
+    /// Keeps the stdin fifo from reaching end of file when an attached client disconnects.
     stdin_writer: Option<File>,
     logger: Option<Logger>,
 }
@@ -218,8 +222,8 @@ impl Streams {
     }
 
     pub async fn close(mut self, deadline: Deadline) {
-        let drained = tokio::time::timeout(DRAIN_LIMIT, self.draining.closed());
-        if !matches!(deadline.bound("", drained).await, Ok(Ok(()))) {
+        let drained = tokio::time::timeout(DRAIN_TIMEOUT, self.draining.closed());
+        if !matches!(deadline.timeout("", drained).await, Ok(Ok(()))) {
             log::warn!("closing a process's output before its end: unread, or held by a child");
         }
         self.copies.shutdown().await;

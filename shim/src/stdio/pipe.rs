@@ -15,8 +15,8 @@ use tokio::task::coop::consume_budget;
 
 use super::Owner;
 
-/// What both pipes of a stream grow to once its reader falls behind. Splicing does not pack small
-/// writes together, so the default size would stall a container early while containerd is down.
+/// The size that both pipes of a stream grow to once its reader falls behind. splice(2) does not
+/// merge small writes, so the default size would soon block a container while containerd is down.
 const GROWN_SIZE: i32 = 256 << 10;
 
 /// The shim's end of a pipe, fifo or terminal.
@@ -52,14 +52,14 @@ pub fn open_fifo(path: &Path) -> io::Result<(File, File)> {
     Ok((reader, writer))
 }
 
-/// Opens a stdin fifo, with the writer that holds back its end.
+/// Opens a stdin fifo. The reader sees no end of file until the returned writer is dropped.
 pub fn open_input(path: &Path) -> io::Result<(End, File)> {
     let (reader, writer) = open_fifo(path)?;
     Ok((reading(reader)?, writer))
 }
 
-/// What the kernel says of `fd` right now: any of `events`, a hang-up or an error.
-pub fn condition(fd: impl AsFd, events: PollFlags) -> PollFlags {
+/// Polls `fd` without waiting. Returns any of `events` that are ready, a hang-up or an error.
+pub fn poll_now(fd: impl AsFd, events: PollFlags) -> PollFlags {
     let mut fds = [PollFd::new(fd.as_fd(), events)];
     while poll(&mut fds, PollTimeout::ZERO) == Err(Errno::EINTR) {}
     fds[0].revents().unwrap_or(PollFlags::empty())
@@ -77,14 +77,15 @@ pub async fn splice_all(source: &End, destination: &End) -> io::Result<()> {
             Ok(0) => return Ok(()),
             Ok(_) | Err(Errno::EINTR) => {}
             // The error does not say which side is not ready.
-            Err(Errno::EAGAIN) if condition(source, PollFlags::POLLIN).is_empty() => {
-                // A fifo that has ended and found a new writer would now seem ready for ever.
+            Err(Errno::EAGAIN) if poll_now(source, PollFlags::POLLIN).is_empty() => {
+                // tokio never clears "closed". If the fifo was closed and has a new writer, it
+                // would seem ready for ever and this loop would spin.
                 if readable.ready().is_read_closed() {
                     return Ok(());
                 }
                 readable.clear_ready();
             }
-            Err(Errno::EAGAIN) if !condition(destination, PollFlags::POLLOUT).is_empty() => {}
+            Err(Errno::EAGAIN) if !poll_now(destination, PollFlags::POLLOUT).is_empty() => {}
             Err(Errno::EAGAIN) if has_grown => writable.clear_ready(),
             Err(Errno::EAGAIN) => {
                 has_grown = true;
@@ -97,7 +98,7 @@ pub async fn splice_all(source: &End, destination: &End) -> io::Result<()> {
     }
 }
 
-/// Reads what is there, or waits for some. Zero means the end.
+/// Waits for data and reads it. Zero means end of file.
 pub async fn read(source: &End, buffer: &mut [u8]) -> io::Result<usize> {
     loop {
         consume_budget().await;

@@ -1,4 +1,4 @@
-//! The far end of an output stream. Whatever goes wrong there, the process is never sent SIGPIPE.
+//! The destination of an output stream. Even if it fails, the process is never sent SIGPIPE.
 
 use std::fs::{self, File};
 use std::io;
@@ -25,7 +25,7 @@ pub enum Sink {
 
 pub struct Fifo {
     path: PathBuf,
-    /// Never read. With it, output waits in the fifo while containerd restarts.
+    /// Held open but never read, so that output waits in the fifo while containerd restarts.
     spare_reader: File,
 }
 
@@ -52,7 +52,7 @@ impl Sink {
         Ok(Self::Pipe { writer: pipe::writing(writer)?, fifo: None })
     }
 
-    /// Takes all that comes from `source`.
+    /// Copies from `source` until its end of file.
     pub async fn copy_from(&mut self, source: &End) {
         if let Self::Pipe { writer, .. } = self {
             match pipe::splice_all(source, writer).await {
@@ -100,7 +100,7 @@ impl Sink {
 }
 
 async fn await_reader(writer: &End, path: &Path) -> io::Result<()> {
-    let has_reader = || !pipe::condition(writer, PollFlags::empty()).contains(PollFlags::POLLERR);
+    let has_reader = || !pipe::poll_now(writer, PollFlags::empty()).contains(PollFlags::POLLERR);
     if has_reader() {
         return Ok(());
     }

@@ -20,7 +20,7 @@ pub enum Target {
 pub struct LoggerCommand {
     pub program: PathBuf,
     pub arguments: Vec<String>,
-    /// It must say that it is ready; closing its end is not enough.
+    /// The logger must write to descriptor 5 when it is ready. Closing it is not enough.
     pub must_confirm: bool,
 }
 

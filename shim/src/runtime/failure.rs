@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 const LENGTH_LIMIT: usize = 2000;
 
-/// The last error in a stretch of the runtime's JSON log.
+/// The last error in a part of the runtime's JSON log.
 pub fn in_log(log: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
     struct Line {
