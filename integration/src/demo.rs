@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::cri::{Driver, PodBuilder, Shim};
 use crate::machine::{Ingredients, Machine};
 use crate::nodes;
-use crate::product::Product;
+use crate::product::ProductSource;
 use crate::trial::{MIB, Trial, in_parallel};
 
 /// Runs a faulty pod and says, in a line for each, what it observed.
@@ -25,9 +25,9 @@ const FAULTS: &[(&str, Fault)] = &[
 
 const COLUMN: usize = 47;
 
-pub fn run(release: bool) -> Result<()> {
+pub fn run(source: &ProductSource) -> Result<()> {
     let node = Ingredients::gather(&nodes::V2)?;
-    let product = Product::build(release)?;
+    let product = source.load()?;
     let machine = Machine::acquire("the demo")?;
     let guest = machine.fresh(&node)?;
     product.install(&guest, node.node)?;

@@ -6,6 +6,7 @@ pub mod checks;
 pub mod cluster;
 pub mod cri;
 pub mod demo;
+pub mod fault;
 pub mod guest;
 pub mod machine;
 pub mod nodes;
@@ -15,14 +16,16 @@ pub mod scenario;
 pub mod scenarios;
 pub mod task;
 pub mod trial;
+pub mod verdict;
 
 /// What a scenario file needs.
 pub mod prelude {
     pub use anyhow::{Context, Result, bail, ensure};
     pub use serde_json::{Value, json};
 
-    pub use crate::checks::{ensure_eq, ensure_refused};
+    pub use crate::checks::{ACCEPTED, ensure_eq, ensure_refused, ensure_that};
     pub use crate::cri::{Cgroup, Container, Driver, IMAGE, Pod, PodBuilder, Runtime, Shim};
+    pub use crate::fault::FaultCheck;
     pub use crate::guest::quote;
     pub use crate::scenario::{Scenario, skip};
     pub use crate::trial::{MIB, Trial, in_parallel, wait_until};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use cgward_lab::guest::Guest;
 use cgward_lab::machine::{Ingredients, Machine};
-use cgward_lab::product::Product;
+use cgward_lab::product::ProductSource;
 use cgward_lab::{bench, demo, nodes, runner, scenarios};
 use clap::{Parser, Subcommand};
 
@@ -17,9 +17,6 @@ use clap::{Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     action: Action,
-    /// Test the release build, not the one that is quick to compile
-    #[arg(long, global = true)]
-    release: bool,
     /// Stop the guest afterwards; it is otherwise left paused, for `lab sh`
     #[arg(long, global = true)]
     stop: bool,
@@ -28,18 +25,25 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Action {
     /// Run scenarios
-    Run(runner::Selection),
+    Run {
+        #[command(flatten)]
+        selection: runner::Selection,
+        #[command(flatten)]
+        source: ProductSource,
+    },
     /// Run a command, a script from standard input or a shell, on a node as it was left
     Sh {
         /// Start from a fresh node
         #[arg(long)]
         fresh: bool,
+        #[command(flatten)]
+        source: ProductSource,
         node: String,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
     /// Show the same faulty pods under the stock shim and under cgward
-    Demo,
+    Demo(ProductSource),
     /// Measure the release build against the stock shims
     Bench(bench::Sizes),
     /// Draw docs/performance.svg from the table in docs/performance.md
@@ -51,12 +55,16 @@ enum Action {
 }
 
 fn main() -> ExitCode {
-    let Arguments { action, release, stop } = Arguments::parse();
+    let Arguments { action, stop } = Arguments::parse();
     let stop = stop || matches!(action, Action::Stop);
     let code = match action {
-        Action::Run(selection) => runner::run(&selection, release).map(|passed| u8::from(!passed)),
-        Action::Sh { fresh, node, command } => shell(&node, &command.join(" "), fresh, release),
-        Action::Demo => demo::run(release).map(|()| 0),
+        Action::Run { selection, source } => {
+            runner::run(&selection, &source).map(|passed| u8::from(!passed))
+        }
+        Action::Sh { fresh, source, node, command } => {
+            shell(&node, &command.join(" "), fresh, &source)
+        }
+        Action::Demo(source) => demo::run(&source).map(|()| 0),
         Action::Bench(sizes) => bench::run(&sizes).map(|()| 0),
         Action::Chart => bench::chart::draw().map(|()| 0),
         Action::Stop => Ok(0),
@@ -84,9 +92,9 @@ fn list() {
     }
 }
 
-fn shell(node: &str, command: &str, fresh: bool, release: bool) -> Result<u8> {
+fn shell(node: &str, command: &str, fresh: bool, source: &ProductSource) -> Result<u8> {
     let node = Ingredients::gather(nodes::named(node)?)?;
-    let product = Product::build(release)?;
+    let product = source.load()?;
     let machine = Machine::acquire("a shell")?;
     let guest = if fresh { machine.fresh(&node) } else { machine.as_left(&node) }?;
     product.install(&guest, node.node)?;

@@ -1,4 +1,4 @@
-//! This checkout's two programs, built for the guest.
+//! The two programs under test: built from this checkout for the guest, or taken from a directory.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -12,6 +12,29 @@ use crate::guest::Guest;
 use crate::nodes::Node;
 
 const INSTALLED: &str = "/lab/installed";
+
+/// The file names of the shim and the node tool.
+pub const PROGRAMS: [&str; 2] = ["containerd-shim-cgward-v2", "cgward"];
+
+// Where the programs under test come from. clap would print a doc comment as a command's help.
+#[derive(clap::Args)]
+pub struct ProductSource {
+    /// Test the release build, not the one that is quick to compile
+    #[arg(long)]
+    release: bool,
+    /// Test the shim and cgward in this directory, such as an earlier release's, and build nothing
+    #[arg(long, value_name = "DIR", conflicts_with = "release")]
+    programs: Option<PathBuf>,
+}
+
+impl ProductSource {
+    pub fn load(&self) -> Result<Product> {
+        match &self.programs {
+            Some(directory) => Product::read(PROGRAMS.map(|name| directory.join(name))),
+            None => Product::build(self.release),
+        }
+    }
+}
 
 /// Held in memory, so that a later build cannot change them in the middle of a run.
 pub struct Product {
@@ -30,12 +53,19 @@ impl Product {
             .output()
             .context("running cargo")?;
         ensure!(output.status.success(), "the shim and cgward did not build");
-        let mut programs = Vec::new();
+        let mut paths = Vec::new();
         for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
-            if let Some(path) = message?["executable"].as_str().map(PathBuf::from) {
-                let name = path.file_name().context("a program without a name")?;
-                programs.push((format!("/usr/local/bin/{}", name.display()), fs::read(&path)?));
-            }
+            paths.extend(message?["executable"].as_str().map(PathBuf::from));
+        }
+        Self::read(paths)
+    }
+
+    fn read(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
+        let mut programs = Vec::new();
+        for path in paths {
+            let name = path.file_name().context("a program without a name")?;
+            let content = fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
+            programs.push((format!("/usr/local/bin/{}", name.display()), content));
         }
         programs.sort();
         Ok(Self { fingerprint: cache::fingerprint(&programs), programs })

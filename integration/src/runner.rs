@@ -11,10 +11,11 @@ use crate::cri::Shim;
 use crate::guest::Guest;
 use crate::machine::{Ingredients, Machine};
 use crate::nodes::{self, Node};
-use crate::product::Product;
+use crate::product::{Product, ProductSource};
 use crate::scenario::{Kind, Scenario, Skip};
 use crate::scenarios;
 use crate::trial::Trial;
+use crate::verdict::{self, Verdict};
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -75,15 +76,8 @@ impl Selection {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd, Ord, Eq)]
-enum Verdict {
-    Passed,
-    Skipped,
-    Failed,
-}
-
 /// Returns whether nothing failed.
-pub fn run(selection: &Selection, release: bool) -> Result<bool> {
+pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
     let cases = selection.cases()?;
     thread::scope(|scope| {
         // A first run downloads and builds for its nodes while cargo compiles. A failure here shows
@@ -93,16 +87,16 @@ pub fn run(selection: &Selection, release: bool) -> Result<bool> {
             let mut nodes = cases.iter().map(|case| case.1).filter(|node| seen.insert(node.name));
             let _ = nodes.try_for_each(|node| Ingredients::gather(node).map(drop));
         });
-        run_cases(&cases, selection, release)
+        run_cases(&cases, selection, source)
     })
 }
 
 fn run_cases(
     cases: &[(&'static Scenario, &'static Node)],
     selection: &Selection,
-    release: bool,
+    source: &ProductSource,
 ) -> Result<bool> {
-    let product = Product::build(release)?;
+    let product = source.load()?;
     let held = selection.hold.then(|| Machine::acquire("a whole run")).transpose()?;
     let (mut passed, mut skipped, mut failed) = (0, 0, Vec::new());
     for &(scenario, node) in cases {
@@ -112,9 +106,9 @@ fn run_cases(
         for shim in selection.shims(scenario.kind) {
             let case =
                 Case { scenario, node, shim, selection, product: &product, held: held.as_ref() };
-            verdict = verdict.max(case.judge(&title, &mut lines));
+            verdict = verdict.max(case.run_trial(&title, &mut lines));
         }
-        let label = match scenario.kind {
+        let label = match scenario.kind_on(node.name) {
             Kind::Fault => " (fault)",
             Kind::Regression => " (regression check)",
             Kind::Single => "",
@@ -143,8 +137,8 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
-    /// Runs one trial and adds its story to `lines`.
-    fn judge(&self, title: &str, lines: &mut Vec<String>) -> Verdict {
+    /// Runs one trial and adds a description of its outcome to `lines`.
+    fn run_trial(&self, title: &str, lines: &mut Vec<String>) -> Verdict {
         let shim = self.shim;
         let (_turn, started, trial) = match self.set_up(title) {
             Ok(ready) => ready,
@@ -159,18 +153,12 @@ impl Case<'_> {
                 let message = panic.downcast_ref::<String>().map(String::as_str).or(literal);
                 Err(anyhow!("panicked: {}", message.unwrap_or_default()))
             });
-        let may_fail = self.scenario.kind == Kind::Fault && shim == Shim::Stock;
-        let (verdict, story) = match outcome {
-            Ok(()) => (Verdict::Passed, "passes".to_owned()),
-            Err(error) if error.is::<Skip>() => (Verdict::Skipped, format!("skipped: {error}")),
-            Err(error) if may_fail => (Verdict::Passed, format!("shows the fault: {error:#}")),
-            Err(error) => (Verdict::Failed, format!("FAILS: {error:#}")),
-        };
+        let (verdict, story) = verdict::judge(self.scenario.kind_on(self.node.name), shim, outcome);
         lines.push(format!("{shim:6} {:3} s  {story}", started.elapsed().as_secs()));
         let log = (verdict == Verdict::Failed).then(|| containerd_log(&trial));
         lines.extend(trial.into_notes().iter().map(|note| format!("{:14}{note}", "")));
         lines.extend(log);
-        if may_fail { Verdict::Passed } else { verdict }
+        verdict
     }
 
     fn set_up(&self, title: &str) -> Result<(Option<Machine>, Instant, Trial)> {

@@ -9,7 +9,7 @@ use crate::trial::Trial;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// cgward must pass. What the stock shim does is recorded.
+    /// cgward must pass, and the stock shim must fail the check that is marked as the fault.
     Fault,
     /// Both shims must pass.
     Regression,
@@ -23,6 +23,8 @@ pub struct Scenario {
     pub run: fn(&Trial) -> Result<()>,
     pub nodes: &'static [&'static str],
     pub long_nodes: &'static [&'static str],
+    /// The nodes of a `fault` scenario on which the stock shim does not have the fault.
+    pub fault_free_nodes: &'static [&'static str],
     pub programs: &'static [Recipe],
     pub prepare: fn() -> Result<()>,
 }
@@ -35,6 +37,7 @@ impl Scenario {
             run,
             nodes: &[],
             long_nodes: &[],
+            fault_free_nodes: &[],
             programs: &[],
             prepare: || Ok(()),
         }
@@ -56,6 +59,15 @@ impl Scenario {
     /// The nodes that `make test-all` adds.
     pub const fn long_on(self, long_nodes: &'static [&'static str]) -> Self {
         Self { long_nodes, ..self }
+    }
+
+    /// The stock shim does not have the fault on these nodes, so there both shims must pass.
+    pub const fn no_fault_on(self, fault_free_nodes: &'static [&'static str]) -> Self {
+        Self { fault_free_nodes, ..self }
+    }
+
+    pub fn kind_on(&self, node: &str) -> Kind {
+        if self.fault_free_nodes.contains(&node) { Kind::Regression } else { self.kind }
     }
 
     /// Slow work on the host, done before the guest is taken.

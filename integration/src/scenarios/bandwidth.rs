@@ -11,7 +11,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("bandwidth/period-without-a-quota", period_without_a_quota)
         .on(&["v1"])
         .long_on(&["v2", "v2-252"]),
-    Scenario::fault("bandwidth/lifted-quota", lifted_quota).long_on(&["v1", "v2", "v2-252"]),
+    Scenario::fault("bandwidth/lifted-quota", lifted_quota)
+        .long_on(&["v1", "v2", "v2-252"])
+        .no_fault_on(&["v2"]),
     Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod).on(&["v1"]),
     Scenario::fault("bandwidth/rescaled", rescaled).on(&["v2"]).long_on(&["v1", "v2-252"]),
     Scenario::fault("bandwidth/inexpressible", inexpressible).on(&["v2"]).long_on(&["v1"]),
@@ -72,7 +74,8 @@ fn period_without_a_quota(t: &Trial) -> Result<()> {
 fn lifted_quota(t: &Trial) -> Result<()> {
     let run = |runtime, driver| -> Result<()> {
         let pod = t.pod().runtime(runtime).driver(driver).cpu(50_000, 100_000).run()?;
-        let app = pod.container().cpu(-1, 100_000).run()?;
+        // Debian 12's crun fails on -1 under cgroup v1, and gives the scope 1% for it under v2.
+        let app = pod.container().cpu(-1, 100_000).run().is_the_fault_if("result out of range")?;
         let cgroup = app.cgroup()?;
         ensure_eq("the first quota", cgroup.cpu()?.0, -1)?;
         app.update(json!({"cpu_quota": 400_000, "cpu_period": 1_000_000}))?;
@@ -82,7 +85,7 @@ fn lifted_quota(t: &Trial) -> Result<()> {
         ensure_kept(&app, (-1, 100_000))?;
         if driver == Driver::Systemd {
             let quota = app.unit_property("CPUQuotaPerSecUSec")?;
-            ensure_eq("the scope's quota", quota.as_str(), "infinity")?;
+            ensure_eq("the scope's quota", quota.as_str(), "infinity").is_the_fault()?;
         }
         Ok(())
     };
@@ -101,7 +104,7 @@ fn rounding_above_the_pod(t: &Trial) -> Result<()> {
     let pod = t.pod().runtime(Runtime::Runc14).cpu(41_700, 100_000).run()?;
     // The sandbox's arrival made systemd write its own 42%; the kubelet's next pass undoes that.
     pod.cgroup().write("cpu.cfs_quota_us", "41700")?;
-    let app = pod.container().cpu(41_700, 100_000).run()?;
+    let app = pod.container().cpu(41_700, 100_000).run().is_the_fault_if("invalid argument")?;
     ensure_eq("the pod's pair", pod.cgroup().cpu()?, (41_700, 100_000))?;
     let (quota, period) = app.cgroup()?.cpu()?;
     ensure!(period == 100_000 && (40_700..=41_700).contains(&quota), "it got {quota}/{period}");
@@ -111,7 +114,8 @@ fn rounding_above_the_pod(t: &Trial) -> Result<()> {
 fn rescaled(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let apps = in_parallel(3, [(500, 5000), (50_000, 500), (400_000, 2_000_000)], |asked| {
-        let app = pod.container().cpu(asked.0, asked.1).run()?;
+        let app =
+            pod.container().cpu(asked.0, asked.1).run().is_the_fault_if("invalid argument")?;
         let got = app.cgroup()?.cpu()?;
         ensure!(got.0 * asked.1 == asked.0 * got.1, "{asked:?} became {got:?}, another share");
         app.ensure_event("cpu-bandwidth", "repaired")?;
@@ -134,7 +138,8 @@ fn inexpressible(t: &Trial) -> Result<()> {
     for driver in [Driver::Cgroupfs, Driver::Systemd] {
         let pod = t.pod().driver(driver).run()?;
         let app = pod.container().cpu(77, 900_000).create()?;
-        ensure_refused(app.start(), "cpu-bandwidth", &["77", "900000", "1000", "1000000"])?;
+        ensure_refused(app.start(), "cpu-bandwidth", &["77", "900000", "1000", "1000000"])
+            .is_the_fault_if("invalid argument")?;
         app.ensure_event("cpu-bandwidth", "refused")?;
         t.ensure_nothing_left_of(&app.id)?;
     }

@@ -14,8 +14,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("conformance/unknown-ids", unknown_ids)
         .needs(&[cache::CRITEST])
         .long_on(&["v1"]),
-    // The stock shim passes this one only when it wins a race with systemd.
-    part(Scenario::fault("conformance/oom-killed", |t| critest(t, OOM, &[]))),
+    // The stock shim passes this spec or fails it by chance; `oom/fast` repeats the race to show that.
+    part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))),
 ];
 
 const CONTAINERS: &str = r"\[k8s.io\] Container ";

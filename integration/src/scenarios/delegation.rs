@@ -34,7 +34,8 @@ fn bare_parents(t: &Trial) -> Result<()> {
     ensure_eq("the levels recorded", recorded.lines().count(), 4)?;
     for level in recorded.lines() {
         let has = |controller| level.split(' ').any(|enabled| enabled == controller);
-        ensure!(has("cpu") && has("cpuset"), "runc was entered with only {level}");
+        ensure_that(has("cpu") && has("cpuset"), format!("runc was run with only {level}"))
+            .is_the_fault()?;
     }
     pod.shake()?;
     let cgroup = app.cgroup()?;
@@ -55,7 +56,8 @@ fn disabled_controller(t: &Trial) -> Result<()> {
         pod.shake()?;
         t.note(format!("after the shake it has {:?}", app.cgroup()?.read_all(&["cpu.max"])?));
     }
-    ensure_refused(outcome, "delegation", &[ancestor, "DisableControllers", "cpu"])?;
+    ensure_refused(outcome, "delegation", &[ancestor, "DisableControllers", "cpu"])
+        .is_the_fault_if(ACCEPTED)?;
     ensure_removable(&pod)
 }
 
@@ -65,7 +67,8 @@ fn busy_ancestor(t: &Trial) -> Result<()> {
         echo $! >/sys/fs/cgroup/busy/cgroup.procs")?;
     let mut pod = t.pod().driver(Driver::Cgroupfs).parent("/busy/pod").prepare()?;
     let outcome = pod.start().and_then(|()| pod.container().memory(32 * MIB).run());
-    ensure_refused(outcome, "delegation", &["/busy", "process"])?;
+    ensure_refused(outcome, "delegation", &["/busy", "process"])
+        .is_the_fault_if("cannot enter cgroupv2")?;
     ensure_removable(&pod)
 }
 

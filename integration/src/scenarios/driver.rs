@@ -24,7 +24,7 @@ fn path_under_systemd(t: &Trial) -> PodBuilder<'_> {
 fn slice_parent(t: &Trial) -> Result<()> {
     let pod = slice_under_cgroupfs(t).memory(64 * MIB).run()?;
     let hog = pod.container().sh("exec dd if=/dev/zero of=/dev/null bs=100M count=1").run()?;
-    ensure_eq("the exit code of 100 MiB in a 64 MiB pod", hog.wait()?.code, 137)?;
+    ensure_eq("the exit code of 100 MiB in a 64 MiB pod", hog.wait()?.code, 137).is_the_fault()?;
 
     let app = pod.container().run()?;
     let scope = format!("{}/{}", pod.parent, app.scope());
@@ -38,7 +38,7 @@ fn slice_parent(t: &Trial) -> Result<()> {
 }
 
 fn plain_parent(t: &Trial) -> Result<()> {
-    let pod = path_under_systemd(t).run()?;
+    let pod = path_under_systemd(t).run().is_the_fault_if("slice:prefix:name")?;
     let app = pod.container().memory(32 * MIB).run()?;
     let cgroup = app.cgroup()?;
     ensure_eq("the cgroup", &cgroup.path, &format!("{}/{}", pod.parent, app.id))?;
@@ -56,7 +56,8 @@ fn refuse(t: &Trial) -> Result<()> {
     ] {
         let mut pod = pod.prepare()?;
         let outcome = pod.start();
-        ensure_refused(outcome, "driver", &[pod.slice().unwrap_or(&pod.parent), setting])?;
+        ensure_refused(outcome, "driver", &[pod.slice().unwrap_or(&pod.parent), setting])
+            .is_the_fault_if(ACCEPTED)?;
         ensure_pod_event(&pod, "refused")?;
     }
     t.ensure_nothing_left()

@@ -32,7 +32,8 @@ fn wrong_limit(t: &Trial) -> Result<()> {
     let script = format!("cat /sys/fs/cgroup{hierarchy}/{file}; exec sleep 1000");
     let app = pod.container().memory(64 * MIB).sh(&script).run()?;
     app.wait_for_log("\n")?;
-    ensure_eq("the limit that the workload first saw", app.logs()?.trim().parse()?, 64 * MIB)?;
+    ensure_eq("the limit that the workload first saw", app.logs()?.trim().parse()?, 64 * MIB)
+        .is_the_fault()?;
     app.ensure_event("verify", "repaired")
 }
 
@@ -42,12 +43,14 @@ fn ignored_write(t: &Trial) -> Result<()> {
     let pod = sabotaged_pod(t, sabotage)?;
     let app = pod.container().resources(json!({"memory_limit_in_bytes": 64 * MIB})).create()?;
     ensure_refused(app.start(), "verify", &["memory.limit_in_bytes", "ignores a write"])
+        .is_the_fault_if(ACCEPTED)
 }
 
 fn wrong_cgroup(t: &Trial) -> Result<()> {
     let pod = sabotaged_pod(t, "mkdir $root/elsewhere && echo $pid >$root/elsewhere/cgroup.procs")?;
     let app = pod.container().memory(64 * MIB).sh("echo ran; exec sleep 1000").create()?;
-    ensure_refused(app.start(), "verify", &[&app.scope(), "/elsewhere"])?;
+    ensure_refused(app.start(), "verify", &[&app.scope(), "/elsewhere"])
+        .is_the_fault_if(ACCEPTED)?;
     app.ensure_event("verify", "refused")?;
     t.ensure_nothing_left_of(&app.id)?;
     let elsewhere = Cgroup::at(t, "/elsewhere");

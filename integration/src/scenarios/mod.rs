@@ -63,6 +63,8 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
 mod tests {
     use std::collections::BTreeSet;
 
+    use crate::scenario::{Kind, Scenario};
+
     #[test]
     fn each_has_its_own_name_and_known_nodes() {
         let mut names = BTreeSet::new();
@@ -73,6 +75,21 @@ mod tests {
             for node in nodes {
                 crate::nodes::named(node).unwrap();
             }
+        }
+    }
+
+    #[test]
+    fn a_fault_is_shown_on_some_of_its_nodes() {
+        for scenario in super::all() {
+            let Scenario { name, kind, fault_free_nodes, .. } = scenario;
+            let nodes = [scenario.nodes, scenario.long_nodes].concat();
+            for node in *fault_free_nodes {
+                assert_eq!(*kind, Kind::Fault, "{name} has no fault to be free of");
+                assert!(nodes.contains(node), "{name} does not run on {node}");
+                assert_eq!(scenario.kind_on(node), Kind::Regression);
+            }
+            let keeps_its_kind = nodes.iter().any(|node| scenario.kind_on(node) == *kind);
+            assert!(keeps_its_kind, "{name} shows its fault nowhere, so it is a regression check");
         }
     }
 }

@@ -24,7 +24,7 @@ fn systemd_asked_for(t: &Trial) -> Result<()> {
         let app = pod.container().memory(32 * MIB).run()?;
         let cgroup = app.cgroup()?;
         let name = if kubelet == Systemd { app.scope() } else { app.id.clone() };
-        ensure_eq("the cgroup", &cgroup.path, &format!("{}/{name}", pod.parent))?;
+        ensure_eq("the cgroup", &cgroup.path, &format!("{}/{name}", pod.parent)).is_the_fault()?;
         app.update(json!({"memory_limit_in_bytes": 24 * MIB}))?;
         ensure_eq("the limit", cgroup.memory()?, 24 * MIB)?;
         pod.remove()?;
@@ -44,7 +44,8 @@ fn withheld_controller(t: &Trial) -> Result<()> {
             (32 * MIB, (50_000, 100_000)),
         )?;
         let pinned = pod.container().resources(json!({"cpuset_cpus": "1"})).create()?;
-        ensure_refused(pinned.start(), "delegation", &["cpuset"])?;
+        ensure_refused(pinned.start(), "delegation", &["cpuset"])
+            .is_the_fault_if("cpuset.cpus: no such file or directory")?;
         pod.remove()
     };
     let drivers = [Driver::Systemd, Driver::Cgroupfs];

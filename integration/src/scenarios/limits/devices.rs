@@ -47,7 +47,7 @@ fn granted_by_a_hook(t: &Trial) -> Result<()> {
     let app = with_disk(&pod)?;
     ensure!(can_read(&app)?, "the disk is denied after create");
     app.update(json!({"cpu_shares": 512}))?;
-    ensure!(can_read(&app)?, "the disk is denied after an update");
+    ensure_that(can_read(&app)?, "the disk is denied after an update").is_the_fault()?;
     pod.shake()?;
     ensure!(can_read(&app)?, "the disk is denied after the shake");
     let another = app.exec(

@@ -76,8 +76,7 @@ fn every_resource(t: &Trial) -> Result<()> {
     for event in events.findings().iter().filter(|event| event["id"] == "verify") {
         t.note(format!("the runtime left a wrong value: {}", event["message"]));
     }
-    faults.iter().for_each(|fault| t.note(fault));
-    ensure!(faults.is_empty(), "{} faults", faults.len());
+    ensure_that(faults.is_empty(), faults.join("\n")).is_the_fault_if("after the shake")?;
     let findings = t.cgward("drift")?;
     ensure_eq("drift's findings", findings.findings(), &[])
 }
@@ -89,7 +88,7 @@ fn exact_quota(t: &Trial) -> Result<()> {
     let apps = in_parallel(2, &pods, |pod| pod.container().cpu(2085, 5000).run())?;
     t.shake(&pods.iter().filter_map(Pod::slice).collect::<Vec<_>>())?;
     apps.iter().try_for_each(|app| {
-        ensure_eq("the pair after the shake", app.cgroup()?.cpu()?, (2085, 5000))
+        ensure_eq("the pair after the shake", app.cgroup()?.cpu()?, (2085, 5000)).is_the_fault()
     })
 }
 
@@ -105,7 +104,8 @@ fn drop_in(t: &Trial) -> Result<()> {
     let cgroup = app.cgroup()?;
     let before = snapshot::take(&cgroup)?;
     pod.shake()?;
-    ensure_unchanged(t, &before, &cgroup, "after the shake")?;
+    ensure_unchanged(t, &before, &cgroup, "after the shake")
+        .is_the_fault_if("memory.max 67108864 -> 2147483648")?;
     ensure_eq("the memory limit", cgroup.memory()?, 64 * MIB)?;
     let named: Vec<Value> =
         app.events()?.iter().filter_map(|event| event.get("files").cloned()).collect();
@@ -123,7 +123,8 @@ fn failed_update(t: &Trial) -> Result<()> {
         "cpu_quota": 4000, "cpu_period": 5000, "cpu_shares": 700, "cpuset_cpus": "999",
     });
     ensure!(app.update(update).is_err(), "CPU 999 was accepted");
-    ensure_unchanged(t, &before, &cgroup, "after the failed update")?;
+    ensure_unchanged(t, &before, &cgroup, "after the failed update")
+        .is_the_fault_if("67108864 -> 134217728")?;
     pod.shake()?;
     ensure_unchanged(t, &before, &cgroup, "after the shake")?;
     app.update(json!({"cpu_quota": 60_000}))?;
@@ -138,13 +139,14 @@ fn tasks_above_the_default(t: &Trial) -> Result<()> {
     let app = pod.container().resources(json!({"unified": {"pids.max": asked}})).run()?;
     pod.shake()?;
     ensure_eq("pids.max", &app.cgroup()?.read("pids.max")?, &asked)?;
-    ensure_eq("the scope's TasksMax", app.unit_property("TasksMax")?, asked)
+    ensure_eq("the scope's TasksMax", app.unit_property("TasksMax")?, asked).is_the_fault()
 }
 
 fn missing_key(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let app = pod.container().resources(json!({"unified": {"memory.nonesuch": "1"}})).create()?;
-    ensure_refused(app.start(), "verify", &["memory.nonesuch", "this kernel"])?;
+    ensure_refused(app.start(), "verify", &["memory.nonesuch", "this kernel"])
+        .is_the_fault_if("no such file or directory")?;
     t.ensure_nothing_left_of(&app.id)
 }
 

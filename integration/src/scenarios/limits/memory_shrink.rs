@@ -12,6 +12,10 @@ pub const SCENARIOS: &[Scenario] = &[
 /// `dd` keeps its buffer while it waits to write to a pipe that nobody reads.
 const HOLD: &str = "dd if=/dev/zero bs=60M | sleep 1d & exec sleep 1d";
 
+/// On v2 the stock shim lets the update kill the container. On v1 the kernel refuses the write, and
+/// the stock shim passes on runc's error, which names no remedy.
+const V1_ERROR: &str = "unable to set memory limit";
+
 fn limit(memory: i64, with_swap: i64) -> Value {
     json!({"memory_limit_in_bytes": memory * MIB, "memory_swap_limit_in_bytes": with_swap * MIB})
 }
@@ -38,8 +42,8 @@ fn anonymous(t: &Trial) -> Result<()> {
     app.update(json!({"cpu_quota": 80_000, "cpu_period": 100_000})).context("a CPU-only update")?;
     for _retry in 0..2 {
         let outcome = app.update(limit(20, 20));
-        ensure!(is_alive()?, "the update killed the process");
-        ensure_refused(outcome, "memory-shrink", &["20.0 MiB", "60."])?;
+        ensure_that(is_alive()?, "the update killed the process").is_the_fault()?;
+        ensure_refused(outcome, "memory-shrink", &["20.0 MiB", "60."]).is_the_fault_if(V1_ERROR)?;
     }
     ensure_eq("the limit", cgroup.memory()?, 66 * MIB)?;
     ensure_eq(
@@ -57,7 +61,8 @@ fn anonymous(t: &Trial) -> Result<()> {
 fn tmpfs(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let (app, _) = filled(&pod, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=60; exec sleep 1d")?;
-    ensure_refused(app.update(limit(20, 20)), "memory-shrink", &["20.0 MiB"])?;
+    ensure_refused(app.update(limit(20, 20)), "memory-shrink", &["20.0 MiB"])
+        .is_the_fault_if(if t.node.cgroup_v2 { ACCEPTED } else { V1_ERROR })?;
     ensure!(app.is_running()?, "the container has ended");
     Ok(())
 }

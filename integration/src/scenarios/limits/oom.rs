@@ -23,14 +23,21 @@ fn is_oom_killed(app: &Container) -> Result<bool> {
 }
 
 fn fast(t: &Trial) -> Result<()> {
-    let runs = t.scale(4, if t.is_stock() { 20 } else { 200 });
+    /// The stock shim loses this race about once in ten runs on the node where it does best, so it
+    /// would win this many in a row less than once in a billion trials.
+    const STOCK_LIMIT: usize = 200;
+    let batch = t.scale(4, if t.is_stock() { 20 } else { 200 });
     let pod = t.pod().run()?;
-    let verdicts = in_parallel(3, 0..runs, |run| {
-        is_oom_killed(&pod.container().memory(LIMIT).sh(HOGS[run % 2]).run()?)
-    })?;
-    let reported = verdicts.iter().filter(|&&verdict| verdict).count();
+    let (mut runs, mut reported) = (0, 0);
+    while runs == 0 || (t.is_stock() && reported == runs && runs < STOCK_LIMIT) {
+        let verdicts = in_parallel(3, 0..batch, |run| {
+            is_oom_killed(&pod.container().memory(LIMIT).sh(HOGS[run % 2]).run()?)
+        })?;
+        runs += batch;
+        reported += verdicts.iter().filter(|&&verdict| verdict).count();
+    }
     t.note(format!("{reported} of {runs} OOM kills are OOMKilled"));
-    ensure_eq("kills reported", reported, runs)
+    ensure_eq("kills reported", reported, runs).is_the_fault()
 }
 
 /// Loses the race for certain: the shim is stopped until systemd has removed the cgroups, of the
@@ -62,7 +69,7 @@ fn behind_a_stopped_shim(t: &Trial, hogs: &[&str]) -> Result<()> {
     let verdicts =
         victims.iter().chain(&bystander).map(is_oom_killed).collect::<Result<Vec<_>>>()?;
     let expected = victims.iter().map(|_| true).chain(bystander.iter().map(|_| false)).collect();
-    ensure_eq("which are OOMKilled", verdicts, expected)
+    ensure_eq("which are OOMKilled", verdicts, expected).is_the_fault()
 }
 
 fn cgroup_gone(t: &Trial) -> Result<()> {

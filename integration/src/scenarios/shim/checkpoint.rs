@@ -72,5 +72,5 @@ fn another_cgroup(t: &Trial) -> Result<()> {
         start_from_checkpoint(&tasks, &copy)?;
     }
     let cgroup = Cgroup::of_process(t, tasks.connect(&copy.id)?.task_pid)?;
-    ensure_eq("the copy's cgroup", cgroup.path, format!("/direct/{}", copy.id))
+    ensure_eq("the copy's cgroup", cgroup.path, format!("/direct/{}", copy.id)).is_the_fault()
 }

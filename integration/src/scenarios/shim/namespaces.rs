@@ -10,7 +10,10 @@ pub const SCENARIOS: &[Scenario] = &[
         "v1",
         "containerd-2",
     ]),
-    Scenario::fault("namespaces/init-exits-last", init_exits_last).on(&["v2"]).long_on(&["v1"]),
+    Scenario::fault("namespaces/init-exits-last", init_exits_last)
+        .on(&["v2"])
+        .long_on(&["v1"])
+        .no_fault_on(&["v2"]),
     Scenario::regression("namespaces/user", user_namespace).long_on(&["containerd-2"]),
 ];
 
@@ -52,6 +55,7 @@ fn init_exits_last(t: &Trial) -> Result<()> {
             "delete 137",
         ];
         ensure_eq(id, events.of(id)?, expected.map(String::from).into())
+            .is_the_fault_if(r#""exit 137", "exit guest 137""#)
     })
     .map(drop)
 }

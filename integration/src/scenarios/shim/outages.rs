@@ -1,4 +1,5 @@
-//! What the shim calls on hangs, crashes or is in the way: runc, the system bus, a stale unit.
+//! Something that the shim depends on fails: runc hangs or crashes, the system bus is down, or a
+//! failed unit has the container's name.
 
 use std::time::Duration;
 
@@ -12,8 +13,11 @@ use crate::task::{Bundle, Tasks, any, exec_request};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("outages/runc-hangs", runc_hangs).long_on(&["v2"]),
     Scenario::fault("outages/runc-crashes", runc_crashes).on(&["v2"]).long_on(&["v1"]),
-    Scenario::fault("outages/bus", bus).long_on(&["v2", "v1"]),
-    Scenario::fault("outages/failed-scope", failed_scope).on(&["v1"]).long_on(&["v2"]),
+    Scenario::regression("outages/bus", bus).long_on(&["v2", "v1"]),
+    Scenario::fault("outages/failed-scope", failed_scope)
+        .on(&["v1"])
+        .long_on(&["v2"])
+        .no_fault_on(&["v2"]),
 ];
 
 /// Long enough for a call to reach the runtime on a busy guest.
@@ -27,7 +31,7 @@ fn runc_hangs(t: &Trial) -> Result<()> {
     let id = || stuck.id.clone();
 
     let create = stuck.request_with_runtime(WRAPPER)?;
-    hang(t, &tasks, "Create", &create)?;
+    hang(t, &tasks, "Create", &create).is_the_fault_if("other calls waited")?;
     t.ensure_nothing_left_of(&stuck.id)?;
     ensure_fails(tasks.state(&stuck.id, ""), "")?;
     tasks.create(&create)?;
@@ -82,7 +86,8 @@ fn runc_crashes(t: &Trial) -> Result<()> {
         "what a crashed create left",
         t.try_sh("ls /run/containerd/runc/direct")?.stdout,
         "".into(),
-    )?;
+    )
+    .is_the_fault()?;
     t.ensure_nothing_left_of(id)?;
     fault("crash-start")?;
     tasks.create(&create)?;
@@ -140,6 +145,6 @@ fn failed_scope(t: &Trial) -> Result<()> {
     app.start()?;
     let cgroup = app.cgroup()?;
     ensure_eq("its cgroup", &cgroup.path, &format!("{}/{scope}", pod.parent))?;
-    ensure_eq("its unit", app.unit_property("ActiveState")?.as_str(), "active")?;
+    ensure_eq("its unit", app.unit_property("ActiveState")?.as_str(), "active").is_the_fault()?;
     ensure_eq("its limit", cgroup.memory()?, 64 * MIB)
 }

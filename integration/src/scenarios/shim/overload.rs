@@ -9,7 +9,7 @@ use crate::task::{Bundle, Tasks};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("overload/full-log-disk", full_log_disk).on(&["v2"]),
     Scenario::fault("overload/full-state-disk", full_state_disk).long_on(&["v2", "containerd-2"]),
-    Scenario::fault("overload/flood", flood).long_on(&["v2"]),
+    Scenario::regression("overload/flood", flood).long_on(&["v2"]),
     Scenario::fault("overload/late-reader", late_reader).on(&["v2"]),
     Scenario::single("overload/unread-shim-log", unread_shim_log).long_on(&["v2"]),
 ];
@@ -28,7 +28,8 @@ fn full_log_disk(t: &Trial) -> Result<()> {
         std::time::Duration::from_secs(t.scale(10, 60)),
         "it has written all",
         finished,
-    )?;
+    )
+    .is_the_fault_if("until it has written all")?;
     ensure_eq("the exit code", tasks.wait(&bundle.id, "")?, 0)
 }
 
@@ -39,7 +40,9 @@ fn full_state_disk(t: &Trial) -> Result<()> {
     t.sh("mount -o remount,size=32m /run; ! cat /dev/zero 2>/dev/null >/run/filler")?;
     for (what, outcome) in [("exec", stays.exec("true").map(drop)), ("start", blocked.start())] {
         let error = format!("{:#}", outcome.err().with_context(|| format!("{what} succeeded"))?);
-        ensure!(error.to_lowercase().contains("no space left"), "{what}: {error}");
+        let names_the_cause = error.to_lowercase().contains("no space left");
+        ensure_that(names_the_cause, format!("{what} does not name the cause: {error}"))
+            .is_the_fault_if("runc did not terminate successfully")?;
     }
     stops.stop(0)?;
     ensure_eq("the exit code", stops.wait()?.code, 137)?;
@@ -89,7 +92,8 @@ fn late_reader(t: &Trial) -> Result<()> {
         "the output",
         t.try_sh(format!("timeout 5 cat {fifo}"))?.stdout.as_str(),
         "last words\n",
-    )?;
+    )
+    .is_the_fault()?;
     Ok(tasks.delete(&bundle.id, "").map(drop)?)
 }
 

@@ -6,8 +6,11 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("restarts/containerd-killed", containerd_killed)
         .on(&["v2"])
-        .long_on(&["v1", "containerd-2"]),
-    Scenario::fault("restarts/during-create", during_create).long_on(&["v2", "v1", "containerd-2"]),
+        .long_on(&["v1", "containerd-2"])
+        .no_fault_on(&["v1"]),
+    Scenario::fault("restarts/during-create", during_create)
+        .long_on(&["v2", "v1", "containerd-2"])
+        .no_fault_on(&["v2", "containerd-2"]),
     Scenario::regression("restarts/containerd-upgraded", containerd_upgraded).long_on(&["v2"]),
     Scenario::fault("restarts/shim-killed", shim_killed)
         .on(&["containerd-2"])
@@ -63,7 +66,8 @@ fn containerd_killed(t: &Trial) -> Result<()> {
     wait_until_gone(t, exits_pid)?;
     start_containerd(t)?;
 
-    ensure_eq("the code of an exit while containerd was down", exits.wait()?.code, 9)?;
+    ensure_eq("the code of an exit while containerd was down", exits.wait()?.code, 9)
+        .is_the_fault()?;
     stays.wait_for_log("line 1")?;
     ensure_in_service(&pod, &stays, stays_pid)?;
     t.ensure_nothing_left()
@@ -98,7 +102,7 @@ fn during_create(t: &Trial) -> Result<()> {
     t.ensure_nothing_left_but(&member.id, if t.node.name == "v1" { &bundle } else { "" })?;
     ensure_in_service(&pod, &app, pid)?;
     t.cri.crictl(&["rmp", "--all", "--force"])?;
-    t.ensure_nothing_left()
+    t.ensure_nothing_left().is_the_fault_if("containerd-shim\nsocket: ")
 }
 
 fn containerd_upgraded(t: &Trial) -> Result<()> {
@@ -123,7 +127,7 @@ fn shim_killed(t: &Trial) -> Result<()> {
     t.ensure_nothing_left_of(&lost.id)?;
     t.ensure_nothing_left_of(&victim.id)?;
     ensure_in_service(bystander, &app, pid)?;
-    t.ensure_nothing_left()
+    t.ensure_nothing_left().is_the_fault_if("left behind:\nsocket: ")
 }
 
 fn binary_replaced(t: &Trial) -> Result<()> {
