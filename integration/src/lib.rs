@@ -24,7 +24,9 @@ pub mod prelude {
     pub use serde_json::{Value, json};
 
     pub use crate::checks::{ACCEPTED, ensure_eq, ensure_refused, ensure_that};
-    pub use crate::cri::{Cgroup, Container, Driver, IMAGE, Pod, PodBuilder, Runtime, Shim};
+    pub use crate::cri::{
+        Cgroup, Container, ContainerBuilder, Driver, IMAGE, Pod, PodBuilder, Runtime, Shim,
+    };
     pub use crate::fault::FaultCheck;
     pub use crate::guest::quote;
     pub use crate::scenario::{Scenario, skip};

@@ -65,6 +65,12 @@ impl<'t> Cgroup<'t> {
         Ok((quota.parse()?, period.parse()?))
     }
 
+    /// Writes the quota, and keeps the period.
+    pub fn set_quota(&self, quota: i64) -> Result<()> {
+        let file = if self.trial.node.cgroup_v2 { "cpu.max" } else { "cpu.cfs_quota_us" };
+        self.write(file, &quota.to_string())
+    }
+
     /// The memory limit in bytes, on either version. No limit is a number near `i64::MAX`.
     pub fn memory(&self) -> Result<i64> {
         let file = if self.trial.node.cgroup_v2 { "memory.max" } else { "memory.limit_in_bytes" };

@@ -13,6 +13,7 @@ mod install;
 mod limits;
 mod lying_runtime;
 mod ordinary;
+mod repair;
 mod shim;
 mod unusual_nodes;
 
@@ -28,6 +29,14 @@ const TOPICS: &[&[Scenario]] = &[
     limits::oom::SCENARIOS,
     limits::drift::SCENARIOS,
     limits::random::SCENARIOS,
+    repair::foreign_cgroups::SCENARIOS,
+    repair::unasked::SCENARIOS,
+    repair::neighbours::SCENARIOS,
+    repair::resizes::SCENARIOS,
+    repair::interrupted::SCENARIOS,
+    repair::other_writer::SCENARIOS,
+    repair::small_quotas::SCENARIOS,
+    repair::upgrade::SCENARIOS,
     install::packages::SCENARIOS,
     install::faults::SCENARIOS,
     agent::SCENARIOS,

@@ -15,13 +15,13 @@ use tempfile::TempDir;
 
 pub use self::bundle::{Bundle, mount};
 pub use self::events::EventLog;
-use crate::cri::Shim;
+use crate::cri::{Pod, Shim};
 use crate::guest::Forward;
 use crate::trial::Trial;
 
 /// Keeps these containers and their events apart from CRI's.
 const NAMESPACE: &str = "direct";
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A call's failure, as the shim reported it.
 #[derive(Debug)]
@@ -79,9 +79,20 @@ impl Tasks {
         let socket = t.sh_with(script, &[&bundle.path, program, NAMESPACE, &bundle.id])?;
         let reply = t.read(bundle.file("reply"))?;
         let is_v2 = reply.starts_with("unix://") || reply.contains(r#""version":2"#);
+        Self::connect_to(t, &socket, is_v2)
+    }
+
+    /// A second connection to the shim that containerd 1.x started for a pod.
+    pub fn of_pod(pod: &Pod) -> Result<Self> {
+        let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}", pod.id);
+        let address = pod.trial.read(format!("{bundle}/address"))?;
+        Self::connect_to(pod.trial, address.trim_start_matches("unix://"), true)
+    }
+
+    fn connect_to(t: &Trial, socket: &str, is_v2: bool) -> Result<Self> {
         let directory = TempDir::with_prefix("cgward-lab")?;
         let local = directory.path().join("task.sock");
-        let forward = t.forward(&socket, &local)?;
+        let forward = t.forward(socket, &local)?;
         Ok(Self {
             client: ttrpc::Client::connect(&format!("unix://{}", local.display()))?,
             service: match is_v2 {
@@ -93,7 +104,7 @@ impl Tasks {
     }
 
     pub fn call<R: Message>(&self, method: &str, request: &impl Message) -> Answer<R> {
-        self.call_within(PATIENCE, method, request)
+        self.call_within(TIMEOUT, method, request)
     }
 
     pub fn call_within<R: Message>(

@@ -1,6 +1,5 @@
 //! Containers that ask for every resource that a node can have.
 
-use crate::cri::ContainerBuilder;
 use crate::prelude::*;
 
 pub const RUNTIMES: [Runtime; 3] = [Runtime::Runc, Runtime::Runc14, Runtime::Crun];

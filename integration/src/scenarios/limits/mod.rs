@@ -7,4 +7,4 @@ mod every_resource;
 pub mod memory_shrink;
 pub mod oom;
 pub mod random;
-mod snapshot;
+pub mod snapshot;

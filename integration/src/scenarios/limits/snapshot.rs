@@ -32,8 +32,8 @@ pub fn changes(before: &Files, after: &Files) -> Changes {
 /// What has changed since `before`. A write-back follows systemd's reset by a moment, so under
 /// cgward a change is given some seconds to go away.
 pub fn changes_since(t: &Trial, before: &Files, cgroup: &Cgroup) -> Result<Changes> {
-    let patience = Duration::from_secs(if t.is_stock() { 0 } else { 10 });
-    let _ = wait_for(patience, "nothing differs", || Ok(take(cgroup)? == *before));
+    let timeout = Duration::from_secs(if t.is_stock() { 0 } else { 10 });
+    let _ = wait_for(timeout, "nothing differs", || Ok(take(cgroup)? == *before));
     Ok(changes(before, &take(cgroup)?))
 }
 
@@ -52,4 +52,33 @@ pub fn ensure_unchanged(t: &Trial, before: &Files, cgroup: &Cgroup, when: &str) 
     let changes = changes_since(t, before, cgroup)?;
     ensure!(changes.is_empty(), "{when}: {}", describe(before, &changes));
     Ok(())
+}
+
+/// The control files of every cgroup on the node, by its path.
+pub struct AllCgroups(BTreeMap<String, Files>);
+
+impl AllCgroups {
+    pub fn take(t: &Trial) -> Result<Self> {
+        let root = if t.node.cgroup_v2 { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/memory" };
+        let paths = t.sh(format!("find {root} -mindepth 1 -type d -printf '/%P\\n'"))?;
+        let read = |path: &str| Ok((path.to_owned(), take(&Cgroup::at(t, path))?));
+        paths.lines().map(read).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn except(mut self, cgroup: &Cgroup) -> Self {
+        self.0.remove(&cgroup.path);
+        self
+    }
+
+    pub fn ensure_unchanged(&self, t: &Trial, when: &str) -> Result<()> {
+        let mut changed = Vec::new();
+        for (path, before) in &self.0 {
+            let changes = changes(before, &take(&Cgroup::at(t, path))?);
+            if !changes.is_empty() {
+                changed.push(format!("{path}: {}", describe(before, &changes)));
+            }
+        }
+        ensure!(changed.is_empty(), "{when}:\n{}", changed.join("\n"));
+        Ok(())
+    }
 }
