@@ -17,7 +17,7 @@ use crate::guest::Forward;
 use crate::nodes::cluster::{CONTROL_PLANE, HELM};
 use crate::trial::Trial;
 
-const PATIENCE: &str = "--timeout=300s";
+const TIMEOUT: &str = "--timeout=300s";
 
 pub fn deploy_dir() -> PathBuf {
     cache::source_dir().join("../deploy")
@@ -95,7 +95,7 @@ impl<'t> Cluster<'t> {
         self.create(pods)?;
         let names = pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str());
         let args: Vec<_> =
-            ["wait", "--for=condition=Ready", PATIENCE, "pod"].into_iter().chain(names).collect();
+            ["wait", "--for=condition=Ready", TIMEOUT, "pod"].into_iter().chain(names).collect();
         self.explained(self.kubectl(&args)).map(drop)
     }
 
@@ -119,11 +119,11 @@ impl<'t> Cluster<'t> {
     }
 
     pub fn wait_for_agent(&self) -> Result<()> {
-        self.explained(self.kubectl(&["rollout", "status", "daemonset/cgward", PATIENCE])).map(drop)
+        self.explained(self.kubectl(&["rollout", "status", "daemonset/cgward", TIMEOUT])).map(drop)
     }
 
     pub fn uninstall(&self) -> Result<()> {
-        self.explained(self.helm(&["uninstall", "cgward", PATIENCE])).map(drop)
+        self.explained(self.helm(&["uninstall", "cgward", TIMEOUT])).map(drop)
     }
 
     /// Builds the chart's image and imports it. A `mark` after each program's end makes it another file.

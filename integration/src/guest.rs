@@ -19,7 +19,7 @@ const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 pub struct Guest {
     port: u16,
     token: String,
-    patience: Duration,
+    timeout: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -45,12 +45,12 @@ pub fn quote(text: impl AsRef<str>) -> String {
 
 impl Guest {
     pub fn new(port: u16, token: String) -> Self {
-        Self { port, token, patience: Duration::from_secs(240) }
+        Self { port, token, timeout: Duration::from_secs(240) }
     }
 
-    /// The same guest, giving up on a command that is silent for `patience`.
-    pub fn with_patience(&self, patience: Duration) -> Self {
-        Self { patience, ..self.clone() }
+    /// The same guest, with another timeout: a command fails if it prints nothing for that long.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
     }
 
     /// Runs a script under `sh -e` and returns its output. It returns once the script's output is
@@ -174,7 +174,7 @@ impl Guest {
     }
 
     pub(crate) fn wait_for_boot(&self, earlier_boot: Option<&str>) -> Result<()> {
-        let impatient = self.with_patience(Duration::from_secs(2));
+        let impatient = self.with_timeout(Duration::from_secs(2));
         wait_for(BOOT_LIMIT, "the guest boots", || {
             Ok(impatient.read(BOOT_ID).is_ok_and(|boot| Some(boot.as_str()) != earlier_boot))
         })?;
@@ -193,7 +193,7 @@ impl Guest {
         let turn = CONNECTING.lock();
         let mut connection = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
         connection.set_nodelay(true)?;
-        connection.set_read_timeout(Some(self.patience))?;
+        connection.set_read_timeout(Some(self.timeout))?;
         connection.read_exact(&mut [0]).context("the guest's agent does not answer")?;
         drop(turn);
         let mut message = (fields.len() as u32 + 1).to_be_bytes().to_vec();
@@ -209,7 +209,7 @@ impl Guest {
         let mut header = [0; 5];
         match connection.read_exact(&mut header) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                bail!("no answer in {} s", self.patience.as_secs())
+                bail!("no answer in {} s", self.timeout.as_secs())
             }
             result => result.context("the guest closed the connection")?,
         }

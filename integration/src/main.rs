@@ -117,7 +117,7 @@ fn interactive(guest: &Guest) -> Result<u8> {
     let (settings, size) = (stty(&["-g"])?, stty(&["size"])?.replace(' ', " cols "));
     stty(&["raw", "-echo"])?;
     let script = format!("TERM=xterm exec script -qec 'stty rows {size}; exec bash' /dev/null");
-    let code = attach(&guest.with_patience(Duration::from_secs(86_400)), &script);
+    let code = attach(&guest.with_timeout(Duration::from_secs(86_400)), &script);
     stty(&[&settings])?;
     code
 }

@@ -190,7 +190,7 @@ fn containerd_log(guest: &Guest) -> String {
         "{ cat /var/log/containerd.log || journalctl -b -u containerd -o cat; } 2>/dev/null |
         grep -v 'loading plugin' | tac |
         sed '9,$ { /level=info/ { /cgward/!d } }' | head -n 30 | tac | cut -c -700";
-    let log = guest.with_patience(Duration::from_secs(30)).sh(script);
+    let log = guest.with_timeout(Duration::from_secs(30)).sh(script);
     match log {
         Ok(log) => format!("containerd's last warnings and last lines:\n{log}"),
         Err(error) => format!("{error:#}\nthe end of the console:\n{}", Machine::console_tail()),

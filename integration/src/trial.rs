@@ -90,7 +90,8 @@ impl Trial {
         Ok(Report { code: output.code, json })
     }
 
-    /// Reloads systemd, then makes it rewrite the cgroup files of the units in each of `slices`.
+    /// "The shake": reloads systemd, then starts a scope in each of `slices`. A reload alone often
+    /// changes nothing; the new scope makes systemd rewrite the cgroup files of the units there.
     pub fn shake(&self, slices: &[&str]) -> Result<()> {
         let script = r#"systemctl daemon-reload
             for slice; do systemd-run --quiet --scope --slice="$slice" true; done"#;

@@ -13,7 +13,7 @@ use crate::trial::{MIB, Trial, in_parallel};
 /// A round adds three pods of three containers, sandbox included. With two more, these have 20
 /// and 200.
 const DRIFT_ROUNDS: [usize; 2] = [2, 22];
-/// For the timers of the last calls to run out.
+/// Long enough for the timers of the last calls to expire.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 
 pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {

@@ -49,7 +49,7 @@ enum Part {
     Memory,
 }
 
-/// The first is the one that ratios are of.
+/// Ratios are relative to the first.
 const SHIMS: [Subject; 3] = [
     Subject { name: "cgward", handlers: "cgward", program: "containerd-shim-cgward-v2" },
     Subject { name: "stock 2.3", handlers: "stock", program: "containerd-shim-runc-v2" },

@@ -1,4 +1,4 @@
-//! A kept CRI connection, for timing and for the fields that crictl cannot send.
+//! A CRI connection that stays open, for timing and for the fields that crictl cannot send.
 
 use std::path::Path;
 use std::time::Duration;

@@ -69,7 +69,7 @@ impl Machine {
         }
     }
 
-    /// The guest kernel's last words, for when nothing else answers.
+    /// The end of the guest's console, for when its agent no longer answers.
     pub fn console_tail() -> String {
         let console = run_dir().and_then(|run_dir| Ok(fs::read(run_dir.join(qemu::CONSOLE))?));
         let text = String::from_utf8_lossy(&console.unwrap_or_default()).into_owned();

@@ -11,7 +11,7 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("agent/repair", repair).on(&["v2"]).long_on(&["v1"]),
     Scenario::single("agent/shims-and-label", shims_and_label).long_on(&["v2"]),
-    Scenario::single("agent/restraint", restraint).long_on(&["v2"]),
+    Scenario::single("agent/back-off", back_off).long_on(&["v2"]),
     Scenario::single("agent/outages", outages).long_on(&["v2"]),
 ];
 
@@ -163,7 +163,7 @@ fn shims_and_label(t: &Trial) -> Result<()> {
     ensure_eq("the label with an empty shim", label, None)
 }
 
-fn restraint(t: &Trial) -> Result<()> {
+fn back_off(t: &Trial) -> Result<()> {
     let pod = t.pod().shim(Shim::Stock).run()?;
     let apps =
         in_parallel(2, 0..2, |_| pod.container().memory(64 * MIB).cpu(50_000, 100_000).run())?;

@@ -74,7 +74,7 @@ fn failures(
     // containerd 2 offers user namespaces and recursive read-only mounts only with a newer runc.
     let runtime = if t.node.name == "containerd-2" { Runtime::Runc14 } else { Runtime::Runc };
     let handler = format!("{shim}-systemd-{runtime}");
-    let patient = t.with_patience(Duration::from_secs(1800));
+    let patient = t.with_timeout(Duration::from_secs(1800));
     let report = patient.capture(script, &[focus, &skipped, &handler], &[])?.success("critest")?;
     let specs: Vec<Value> = serde_json::from_str(&report)?;
 

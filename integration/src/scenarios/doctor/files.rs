@@ -1,4 +1,4 @@
-//! What we make of containerd's files, against what containerd makes of them.
+//! cgward reads containerd's configuration files as containerd does.
 
 use std::collections::BTreeMap;
 

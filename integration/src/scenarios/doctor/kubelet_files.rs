@@ -1,4 +1,4 @@
-//! What we make of the kubelet's file, against what the kubelet makes of it.
+//! cgward reads the kubelet's configuration file as the kubelet does.
 
 use super::{KUBELET_CONFIG, having};
 use crate::prelude::*;

@@ -1,4 +1,4 @@
-//! What we say of cgward's handlers, against what containerd 1.6.20 does with them.
+//! `doctor`'s findings on cgward's handlers agree with what containerd 1.6.20 does with them.
 
 use super::{CONTAINERD_CONFIG, expect, having, restart_containerd};
 use crate::prelude::*;

@@ -98,7 +98,7 @@ fn trees(t: &Trial) -> Result<()> {
     let rounds = t.scale(12, 120);
     for round in 0..rounds {
         let tree = random_tree(&mut random);
-        // logind takes the signal no later than the first question, so the second answer is fresh.
+        // logind has handled the signal by the time it answers one query, so the second is current.
         let script = format!(
             "rm -rf {{/etc,/run,/usr/local/lib,/usr/lib}}/systemd/logind.conf{{,.d}}\n{tree}\n\
              kill -HUP $(pidof systemd-logind); {ASK_DELAY} >/dev/null; {ASK_DELAY}"

@@ -1,4 +1,4 @@
-//! `install` when containerd will not have it, and when it is killed.
+//! `install` when containerd rejects the new configuration, and when it is killed.
 
 use super::{CONFIG, SHIM, cgward, containerd_pid, files, ready_pid, remove_lab_handlers, run_pod};
 use crate::prelude::*;

@@ -1,4 +1,4 @@
-//! Devices that systemd was never told of, as a GPU runtime's hook grants them.
+//! Devices that a hook grants, as a GPU runtime's does, and that the unit therefore does not list.
 
 use crate::prelude::*;
 
@@ -31,7 +31,7 @@ fn edit_specs(t: &Trial, filter: &str) -> Result<()> {
     ))
 }
 
-/// The quota is one that the unit must be told, so the shim has cause to call systemd.
+/// runc gives the unit a rounded quota, so the shim has to call systemd to set the exact one.
 fn with_disk<'p>(pod: &'p Pod) -> Result<Container<'p>> {
     let mounts = json!({"mounts": [{"container_path": "/dev/vdb", "host_path": "/dev/vdb"}]});
     pod.container().cpu(91_700, 100_000).memory(64 * MIB).with(mounts).run()

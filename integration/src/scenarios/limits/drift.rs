@@ -10,7 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("drift/prediction", prediction).on(&["v2"]).long_on(&["v1", "v2-252"]),
     Scenario::single("drift/after-fix", after_fix).long_on(&["v2", "v1", "v2-252"]),
     Scenario::single("drift/placement", placement).long_on(&["v2", "v1"]),
-    Scenario::single("drift/fix-spares-memory", fix_spares_memory).long_on(&["v2"]),
+    Scenario::single("drift/fix-keeps-memory-in-use", fix_keeps_memory_in_use).long_on(&["v2"]),
 ];
 
 /// By container id.
@@ -178,7 +178,7 @@ fn placement(t: &Trial) -> Result<()> {
 }
 
 /// The container has grown past its limit, which someone raised by hand.
-fn fix_spares_memory(t: &Trial) -> Result<()> {
+fn fix_keeps_memory_in_use(t: &Trial) -> Result<()> {
     let pod = t.pod().shim(Shim::Stock).run()?;
     let app = pod
         .container()

@@ -84,7 +84,7 @@ fn swap(t: &Trial) -> Result<()> {
     t.sh("swapon /swap")?;
     let pod = t.pod().run()?;
     let (app, cgroup) = filled(&pod, HOLD)?;
-    // On v2 the runtime lowers the memory limit in the same breath as it permits swap.
+    // Swap is allowed first: in one update, the runtime on v2 would lower the limit too early.
     app.update(limit(66, 160))?;
     app.update(limit(20, 120))?;
     ensure_eq("the limit", cgroup.memory()?, 20 * MIB)?;

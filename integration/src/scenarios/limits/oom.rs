@@ -76,7 +76,8 @@ fn cgroup_gone(t: &Trial) -> Result<()> {
     behind_a_stopped_shim(t, &HOGS)
 }
 
-/// As on a nested node: only the pod's counter, or on v1 the alarm, is left to go by.
+/// Without the kernel's log, as on a nested node, the only evidence is the pod's OOM counter or, on
+/// v1, the cgroup's OOM notification.
 fn no_kernel_log(t: &Trial) -> Result<()> {
     t.sh("mount --bind /dev/null /dev/kmsg")?;
     behind_a_stopped_shim(t, &HOGS[1..])

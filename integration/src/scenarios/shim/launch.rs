@@ -107,7 +107,7 @@ fn footprint(t: &Trial) -> Result<()> {
     wait_until("only one thread is left", || Ok(status_of(t, shim, "Threads")? == 1))?;
     let switches = || status_of(t, shim, "voluntary_ctxt_switches");
     let quiet = std::time::Duration::from_secs(t.scale(5, 60));
-    // Timers that were set for calls now finished may still ring, once.
+    // Timers that were set for calls now finished may still fire, once.
     wait_for(
         quiet * 2 + std::time::Duration::from_secs(130),
         "the shim sleeps without waking",
