@@ -8,6 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::bandwidth::Bandwidth;
 use crate::finding::Subject;
+use crate::text::without_bom;
 
 /// A larger spec is refused unread. It is also the most that containerd's API carries.
 pub const MAX_SPEC_BYTES: usize = 16 << 20;
@@ -303,10 +304,6 @@ fn member<'a, T: Default + Deserialize<'a>>(
     let parsed =
         object.get(name).map(|raw| serde_json::from_str::<Option<T>>(raw.get())).transpose()?;
     Ok(parsed.flatten().unwrap_or_default())
-}
-
-fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 #[cfg(test)]

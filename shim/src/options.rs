@@ -78,7 +78,6 @@ impl Options {
     /// keys are ignored, as containerd ignores them for the stock shim.
     pub fn from_toml(toml: &[u8]) -> Result<Self, String> {
         let text = str::from_utf8(toml).map_err(|_| "the text is not UTF-8")?;
-        let text = text.trim_start_matches('\u{feff}');
         let table = DeTable::parse(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())

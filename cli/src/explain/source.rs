@@ -86,7 +86,7 @@ fn read_spec(path: &Path) -> Result<Spec> {
     if read.map_err(|error| misuse(error.to_string()))? > MAX_SPEC_BYTES {
         return Err(misuse(format!("larger than the limit of {MAX_SPEC_BYTES} bytes")).into());
     }
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+    if cgward_node::text::is_utf16(&bytes) {
         return Err(
             Misuse(format!("{}: the file is UTF-16; save it as UTF-8", path.display())).into()
         );
