@@ -5,9 +5,7 @@ use std::time::Duration;
 use protobuf::Message;
 
 pub use crate::generated::containerd::{Any, Container, Runtime, Task, TaskStatus, Version};
-use crate::generated::containerd::{
-    ContainerId, ContainerList, Empty, NamespaceList, OneContainer, TaskList,
-};
+use crate::generated::containerd::{ContainerId, Empty, NamespaceList, OneContainer, TaskList};
 use crate::grpc::{Channel, Error};
 
 /// The namespace that holds every CRI container.
@@ -35,12 +33,8 @@ impl Containerd {
         Ok(list.namespaces.into_iter().map(|namespace| namespace.name).collect())
     }
 
-    /// Every container with its spec. On a crowded node the answer can exceed the message limit; to
-    /// avoid that, call [`Self::tasks`] and then [`Self::container`] for each.
-    pub async fn containers(&self, namespace: &str) -> Result<Vec<Container>, Error> {
-        Ok(self.list::<ContainerList>(CONTAINERS, Some(namespace)).await?.containers)
-    }
-
+    /// Fetches one container, because on a crowded node a list of all specs exceeds the message
+    /// limit.
     pub async fn container(&self, namespace: &str, id: &str) -> Result<Container, Error> {
         let request = ContainerId { id: id.to_owned(), ..ContainerId::new() };
         let found: OneContainer = self.0.call(CONTAINERS, "Get", Some(namespace), &request).await?;

@@ -5,12 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cgward_host::files::{Persistence, read_limited, write_atomic};
+use cgward_policy::spec::MAX_SPEC_BYTES;
 
 use crate::error::{Context, Error, Result};
 use crate::options::{self, Options};
-
-/// containerd's own API carries at most 16 MiB, so no larger spec can come from it.
-const SPEC_SIZE_LIMIT: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Bundle(PathBuf);
@@ -38,7 +36,7 @@ impl Bundle {
 
     pub fn read_spec(&self) -> Result<Vec<u8>> {
         let path = self.file("config.json");
-        read_limited(&path, SPEC_SIZE_LIMIT)
+        read_limited(&path, MAX_SPEC_BYTES)
             .map_err(|error| Error::invalid(format_args!("read {}: {error}", path.display())))
     }
 

@@ -30,6 +30,11 @@ impl Error {
         Self::new(Code::NOT_FOUND, message)
     }
 
+    /// CRI takes `NotFound` from `Kill` to mean that there is nothing left to stop.
+    pub fn already_finished() -> Self {
+        Self::not_found("process already finished")
+    }
+
     pub fn precondition(message: impl Display) -> Self {
         Self::new(Code::FAILED_PRECONDITION, message)
     }

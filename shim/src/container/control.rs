@@ -107,7 +107,7 @@ impl Container {
         let init = self.init.state();
         if self.runtime.is_runc_or_crun() {
             if init.is_reaped && (!all || self.is_known_to_be_empty()) {
-                return if all { Ok(()) } else { Err(finished()) };
+                return if all { Ok(()) } else { Err(Error::already_finished()) };
             }
             // The runtime would only send the signal, so the shim does that itself. A paused
             // container goes to the runtime, because it may need thawing too.
@@ -160,14 +160,9 @@ impl Container {
     }
 }
 
-/// CRI takes `NotFound` to mean that there is nothing left to stop.
-pub(super) fn finished() -> Error {
-    Error::not_found("process already finished")
-}
-
 pub(super) fn signal_child(pid: i32, signal: u32) -> Result<()> {
     reaper::send_signal(pid, signal.cast_signed()).map_err(|errno| match errno {
-        Errno::ESRCH => finished(),
+        Errno::ESRCH => Error::already_finished(),
         _ => Error::failed(format_args!("send signal {signal}: {errno}")),
     })
 }

@@ -9,7 +9,7 @@ use containerd_shim_protos::events::task::{TaskExecAdded, TaskExecStarted};
 use containerd_shim_protos::topics::{TASK_EXEC_ADDED_EVENT_TOPIC, TASK_EXEC_STARTED_EVENT_TOPIC};
 use tokio::sync::watch;
 
-use super::control::{finished, signal_child};
+use super::control::signal_child;
 use super::process::Process;
 use super::{Container, wrong_state};
 use crate::deadline::Deadline;
@@ -136,7 +136,7 @@ impl Container {
         let process = self.process(exec_id)?;
         let _starting = deadline.timeout("the process's start", process.lock_start()).await?;
         match process.state() {
-            state if state.is_reaped => Err(finished()),
+            state if state.is_reaped => Err(Error::already_finished()),
             state if state.pid == 0 => Err(Error::precondition("the process has not been started")),
             state => signal_child(state.pid, signal),
         }

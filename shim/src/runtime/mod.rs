@@ -4,7 +4,6 @@ mod binary;
 pub mod failure;
 mod invocation;
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use containerd_shim_protos::shim::oci::CheckpointOptions;
@@ -146,7 +145,7 @@ impl Runtime {
         invocation.flag("--all", all).arg(&self.id).arg(signal.to_string());
         invocation.run(None, deadline).await.map(drop).map_err(
             |error| match failure::means_finished(&error.message) {
-                true => Error::not_found("process already finished"),
+                true => Error::already_finished(),
                 false => error,
             },
         )
@@ -202,7 +201,7 @@ impl Runtime {
     }
 
     async fn run_with_id(&self, mut invocation: Invocation, deadline: Deadline) -> Result<Vec<u8>> {
-        invocation.arg(OsStr::new(&self.id));
+        invocation.arg(&self.id);
         invocation.run(None, deadline).await
     }
 }
