@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use cgward_host::bundle_state::BundleState;
-use cgward_policy::Driver;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Systemd;
 use cgward_policy::path::{Location, possible_locations};
@@ -139,14 +138,7 @@ impl Observer<'_> {
         let spec = shim.as_ref().map_or(&container.spec, |shim| &shim.spec);
         let unreadable = |error: serde_json::Error| named("its resources", error.into());
         let declared = spec.resources.typed().map_err(unreadable)?;
-        // Without a unit or a runtime's state to go by, the shim's record of updates is all there is.
-        let has_only_shim = shim.as_ref().is_some_and(|shim| shim.driver == Driver::Cgroupfs)
-            && runc.is_none()
-            && gaps.is_empty();
-        let recorded = match has_only_shim {
-            true => declared.clone(),
-            false => recorded_resources(&spec.resources, runc.as_ref()).map_err(unreadable)?,
-        };
+        let recorded = recorded_resources(&spec.resources, runc.as_ref()).map_err(unreadable)?;
         let ancestry = ancestry::observe(self.host, None, &declared, &self.node);
         let limits = |resources| limit::limits(resources, &self.node, &ancestry);
         let mut wanted = Wanted::of_container(limits(&declared), limits(&recorded), shim.is_some());

@@ -155,18 +155,18 @@ pub fn files_at_risk(
         let preserved = Preserved::new(limit, units, node);
         if limit.role == Role::MemoryLimit
             && let Some(written) = preserved.unit_values.last().filter(|v| v.is_below(&limit.value))
-            && memory_shrink::check(
-                &[limit.with(written.clone())],
-                &memory_usage(host, cgroup)?,
-                node.cgroup,
-            )
-            .is_some()
+            && would_kill(host, cgroup, &limit.with(written.clone()))?
         {
             return Err(UnitError::WouldKill(main_path(cgroup).to_owned()));
         }
         at_risk.extend(preserved.is_at_risk().then_some(preserved));
     }
     Ok(at_risk)
+}
+
+fn would_kill(host: &dyn Host, cgroup: &Cgroup, memory_limit: &Limit) -> io::Result<bool> {
+    let usage = memory_usage(host, cgroup)?;
+    Ok(memory_shrink::check(std::slice::from_ref(memory_limit), &usage, cgroup.version()).is_some())
 }
 
 /// Puts back what the repair has disturbed, and returns what could not be put back.
@@ -218,7 +218,10 @@ fn disturbed_files(
         let Some(limit) = Limit::new(&preserved.file, preserved.value.clone(), node) else {
             continue;
         };
-        if was_disturbed(host, node, &cgroup, each.unit.as_deref(), &limit, preserved)? {
+        // The workload may have grown into a raised memory limit since a repair was killed.
+        if was_disturbed(host, node, &cgroup, each.unit.as_deref(), &limit, preserved)?
+            && !(limit.role == Role::MemoryLimit && would_kill(host, &cgroup, &limit)?)
+        {
             disturbed.push((cgroup.clone(), limit));
         }
     }

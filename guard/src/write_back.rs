@@ -178,8 +178,8 @@ impl WriteBack {
             (file.listener)(limit, event);
             None
         };
-        if !backoff.follows_reload(seen) && DriftId::LimitLost.is_in(config::judge(host).ignored())
-        {
+        let is_another_writers = !backoff.follows_reload(seen) && last_error.is_none();
+        if is_another_writers && DriftId::LimitLost.is_in(config::judge(host).ignored()) {
             return end(WriteBackEvent::Ignored);
         }
         match backoff.next_attempt(seen, LIMITS) {

@@ -4,7 +4,7 @@ use crate::bandwidth::Bandwidth;
 use crate::limit::{self, Limit};
 use crate::rules::durability::unit_changes;
 use crate::snapshot::{AfterReload, CgroupSnapshot};
-use crate::table::{Role, TASKS_PROPERTY};
+use crate::table::{Reload, Role, Sent, TASKS_PROPERTY};
 use crate::unit::{Rewrite, Unit};
 use crate::value::{MAX, Value};
 use crate::wanted::Wanted;
@@ -207,14 +207,16 @@ impl<'a> Comparison<'a> {
         asked.is_met_by(found) || achievable(asked, self.snapshot).is_met_by(found) || follows_quota
     }
 
-    /// Where no record rules out a resize, the unit can: runtimes change it with each update.
+    /// Where no record rules out a resize, the unit can, if every update would have changed it.
     fn may_be_resized(&self, asked: &Limit, held: &Limit) -> bool {
         if !self.wanted.unconfirmed.contains(&held.name) {
             return false;
         }
         let Some(unit) = &self.snapshot.saved else { return true };
         let Rewrite::To(value) = unit.rewrite(held, &self.snapshot.node) else { return true };
-        let unit_is_unchanged = self.satisfies(asked, &value) && !held.is_unsent();
+        let is_always_sent =
+            matches!(held.file.reload, Reload::Property { sent: Sent::ByEveryRuntime, .. });
+        let unit_is_unchanged = is_always_sent && self.satisfies(asked, &value);
         let was_reset = !self.snapshot.nested
             && asked.is_unsent()
             && !unit.has_setting_for(held)

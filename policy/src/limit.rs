@@ -190,9 +190,9 @@ impl Limit {
     /// Whether runtimes write this value to a file that systemd manages without setting a property.
     pub fn is_unsent(&self) -> bool {
         match self.file.reload {
-            Reload::Untouched | Reload::Property { sent: Sent::Always, .. } => false,
             Reload::Reset { .. } | Reload::Property { sent: Sent::Never, .. } => true,
-            Reload::Property { sent: Sent::UnlessZero, .. } => self.value == Value::Number(0),
+            Reload::Property { sent: Sent::ByRuncUnlessZero, .. } => self.value == Value::Number(0),
+            Reload::Untouched | Reload::Property { .. } => false,
         }
     }
 

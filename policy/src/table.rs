@@ -88,8 +88,9 @@ pub enum Reload {
 /// Whether runtimes pass a value on to the unit, besides writing the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
-    Always,
-    UnlessZero,
+    ByEveryRuntime,
+    ByRunc,
+    ByRuncUnlessZero,
     Never,
 }
 
@@ -106,8 +107,8 @@ pub static RESOURCES: &[Resource] = {
     use asked::{cpu_list, nonzero, signed};
     &[
         field(HardLimit, &["cpu.quota", "cpu.period"], &["cpu_quota", "cpu_period"], asked::bandwidth)
-            .v1(signed_file(V1_QUOTA, Bandwidth).property(QUOTA_PROPERTY, 213, MAX))
-            .v2(file("cpu.max", Bandwidth).property(QUOTA_PROPERTY, 232, MAX)),
+            .v1(signed_file(V1_QUOTA, Bandwidth).property(QUOTA_PROPERTY, 213, MAX).sent(Sent::ByEveryRuntime))
+            .v2(file("cpu.max", Bandwidth).property(QUOTA_PROPERTY, 232, MAX).sent(Sent::ByEveryRuntime)),
         field(Optional, &["cpu.burst"], &["cpu_burst"], |spec| spec.cpu()?.burst().map(Into::into))
             .role(Role::CpuBurst)
             .v1(signed_file("cpu.cfs_burst_us", Number))
@@ -118,8 +119,8 @@ pub static RESOURCES: &[Resource] = {
             .v2(file("cpu.idle", Number).property("CPUWeight", 252, 100)),
         field(Weight, &["cpu.shares"], &["cpu_shares"], asked::cpu_weight)
             .role(Role::CpuWeight)
-            .v1(file("cpu.shares", Number).property("CPUShares", 213, 1024))
-            .v2(file("cpu.weight", Number).property("CPUWeight", 232, 100)),
+            .v1(file("cpu.shares", Number).property("CPUShares", 213, 1024).sent(Sent::ByEveryRuntime))
+            .v2(file("cpu.weight", Number).property("CPUWeight", 232, 100).sent(Sent::ByEveryRuntime)),
         field(Optional, &["cpu.realtimePeriod"], &["cpu_rt_period"], |spec| nonzero(spec.cpu()?.realtime_period()?))
             .v1(signed_file("cpu.rt_period_us", Number)),
         field(Optional, &["cpu.realtimeRuntime"], &["cpu_rt_quota"], |spec| signed(spec.cpu()?.realtime_runtime()?))
@@ -132,12 +133,12 @@ pub static RESOURCES: &[Resource] = {
             .v2(file("cpuset.mems", CpuList).property("AllowedMemoryNodes", 244, 0)),
         field(HardLimit, &["memory.limit"], &["memory"], |spec| signed(spec.memory()?.limit()?))
             .role(Role::MemoryLimit)
-            .v1(signed_file("memory.limit_in_bytes", Bytes).property("MemoryLimit", 213, MAX))
-            .v2(file("memory.max", Bytes).property("MemoryMax", 231, MAX)),
+            .v1(signed_file("memory.limit_in_bytes", Bytes).property("MemoryLimit", 213, MAX).sent(Sent::ByEveryRuntime))
+            .v2(file("memory.max", Bytes).property("MemoryMax", 231, MAX).sent(Sent::ByEveryRuntime)),
         field(Optional, &["memory.swap"], &["memory_swap"], asked::swap)
             .role(Role::SwapLimit)
             .v1(signed_file("memory.memsw.limit_in_bytes", Bytes))
-            .v2(file("memory.swap.max", Bytes).property("MemorySwapMax", 232, MAX).sent(Sent::UnlessZero)),
+            .v2(file("memory.swap.max", Bytes).property("MemorySwapMax", 232, MAX).sent(Sent::ByRuncUnlessZero)),
         field(Weight, &["memory.reservation"], &["memory_reservation"], |spec| signed(spec.memory()?.reservation()?))
             .v1(signed_file("memory.soft_limit_in_bytes", Bytes))
             .v2(file("memory.low", Bytes).property("MemoryLow", 231, 0)),
@@ -246,7 +247,7 @@ const fn signed_file(name: &'static str, format: Format) -> File {
 
 impl File {
     const fn property(self, name: &'static str, since: u32, default: u64) -> Self {
-        Self { reload: Reload::Property { name, since, default, sent: Sent::Always }, ..self }
+        Self { reload: Reload::Property { name, since, default, sent: Sent::ByRunc }, ..self }
     }
 
     const fn sent(mut self, when: Sent) -> Self {

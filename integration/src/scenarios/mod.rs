@@ -12,6 +12,7 @@ mod driver;
 mod install;
 mod limits;
 mod lying_runtime;
+mod model;
 mod ordinary;
 mod repair;
 mod shim;
@@ -37,6 +38,7 @@ const TOPICS: &[&[Scenario]] = &[
     repair::other_writer::SCENARIOS,
     repair::small_quotas::SCENARIOS,
     repair::upgrade::SCENARIOS,
+    model::SCENARIOS,
     install::packages::SCENARIOS,
     install::faults::SCENARIOS,
     agent::SCENARIOS,

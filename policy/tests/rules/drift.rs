@@ -161,13 +161,13 @@ fn a_resize_that_only_the_runtime_knows_of_is_what_is_wanted() {
 #[test]
 fn without_a_record_only_an_unchanged_unit_rules_out_a_resize() {
     for (files, problem, changes) in [
-        (Some("TasksMax=9"), Problem::Lost, &["pids.max=9"][..]),
-        (Some("TasksMax=20"), Problem::LostOrResized, &[]),
+        (Some("MemoryMax=8K"), Problem::Lost, &["memory.max=8192"][..]),
+        (Some("MemoryMax=4K"), Problem::LostOrResized, &[]),
         (None, Problem::LostOrResized, &[]),
     ] {
-        let mut case = Case::new(V2, &[], &[("pids.max", "20")], &[]);
+        let mut case = Case::new(V2, &[], &[("memory.max", "4K")], &[]);
         case.snapshot.saved = files.map(|text| unit(&[("50-x.conf", text)]));
-        case.wanted = wanted(&json!({"pids": {"limit": 9}}), None);
+        case.wanted = wanted(&json!({"memory": {"limit": 8192}}), None);
         assert_eq!(case.problems(), [Some(problem)]);
         assert_eq!(case.changes(&[]), changes);
     }

@@ -1,0 +1,151 @@
+//! Generates sequences. proptest shrinks a failing one to the fewest and simplest steps.
+
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::{collection, option};
+
+use crate::kernel::{Knob, MAX};
+use crate::runtime::{Request, Runtime};
+use crate::sequence::{Fault, FaultKind, NodeKind, Place, Sequence, Setup, Step};
+
+const MIB: u64 = 1 << 20;
+const MILLICORES: [u64; 6] = [500, 15, 25, 125, 200, 417];
+
+pub fn seeded(seed: u64, cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
+}
+
+/// Sequences with everything that can happen, faults included.
+pub fn with_faults() -> impl Strategy<Value = Sequence> {
+    let nodes = select(&[NodeKind::V2Systemd257, NodeKind::V2Systemd252, NodeKind::V1][..]);
+    let ignore = prop_oneof![
+        4 => Just(Vec::new()),
+        1 => subsequence(vec!["limit-lost", "reload-changes", "device-revoked"], 1..=2),
+    ];
+    let step = prop_oneof![
+        12 => ordinary_step(),
+        5 => pick().prop_map(Step::Fix),
+        1 => (1..7usize).prop_map(Step::Agent),
+        1 => request().prop_map(|request| Step::Create { request, has_gpu: true }),
+        2 => (pick(), request()).prop_map(|(pick, request)| Step::UpdateTask(pick, request)),
+        1 => pick().prop_map(Step::UseMemory),
+        1 => prop_oneof![
+            pick().prop_map(Step::Pause),
+            pick().prop_map(Step::MoveProcess),
+            pick().prop_map(Step::Sandbox),
+            pick().prop_map(|pick| Step::Rival(pick, Knob::OomGroup, 0)),
+            pick().prop_map(|pick| Step::Rival(pick, Knob::Weight, 77)),
+        ],
+    ];
+    let kind = prop_oneof![
+        Just(FaultKind::Error),
+        Just(FaultKind::ReadsFail),
+        Just(FaultKind::WritesFail),
+        Just(FaultKind::BusOutage),
+        Just(FaultKind::BusTimeout),
+        Just(FaultKind::Signal),
+        Just(FaultKind::Kill),
+        request().prop_map(FaultKind::Resize),
+        Just(FaultKind::RuntimeFails),
+    ];
+    let fault = (0..1000usize, kind).prop_map(|(at, kind)| Fault { at, kind });
+    let steps = collection::vec((step, option::weighted(0.4, fault)), 0..16);
+    (setup(nodes), ignore, first_step(), steps).prop_map(|(setup, ignore, first, steps)| {
+        let steps = [(first, None)].into_iter().chain(steps).collect();
+        Sequence { setup: Setup { ignore, ..setup }, steps }
+    })
+}
+
+/// The sequence of this seed, of steps that the lab can also take on a real node.
+pub fn for_replay(node: NodeKind, seed: u64) -> Sequence {
+    let steps = (first_step(), collection::vec(ordinary_step(), 4), pick(), ordinary_step());
+    let sequences = (setup(Just(node)), steps).prop_map(|(setup, (first, middle, fixed, last))| {
+        let steps = [first].into_iter().chain(middle).chain([Step::Fix(fixed), last]);
+        Sequence { setup, steps: steps.map(|step| (step, None)).collect() }
+    });
+    let tree = sequences.new_tree(&mut TestRunner::new(seeded(seed, 1)));
+    tree.expect("the strategy rejects nothing").current()
+}
+
+fn setup(nodes: impl Strategy<Value = NodeKind>) -> impl Strategy<Value = Setup> {
+    let runtimes = select(&[Runtime::Runc11, Runtime::Runc14, Runtime::Crun][..]);
+    let cgroupfs = prop::bool::weighted(0.12);
+    (nodes, runtimes, any::<bool>(), cgroupfs, option::of(select(&MILLICORES[..]))).prop_map(
+        |(node, runtime, has_cgward_shim, cgroupfs, pod_millicores)| Setup {
+            node,
+            runtime,
+            has_cgward_shim,
+            has_systemd_driver: !cgroupfs,
+            pod_millicores,
+            ignore: Vec::new(),
+        },
+    )
+}
+
+fn pick() -> impl Strategy<Value = usize> {
+    0..2usize
+}
+
+fn first_step() -> impl Strategy<Value = Step> {
+    request().prop_map(|request| Step::Create { request, has_gpu: false })
+}
+
+fn ordinary_step() -> impl Strategy<Value = Step> {
+    let place = || {
+        prop_oneof![
+            5 => pick().prop_map(Place::Container),
+            1 => select(&[Place::Sandbox, Place::Pod, Place::Neighbour][..]),
+        ]
+    };
+    prop_oneof![
+        4 => Just(Step::Reload),
+        1 => Just(Step::StartUnit),
+        1 => first_step(),
+        3 => (pick(), request()).prop_map(|(pick, request)| Step::Resize(pick, request)),
+        1 => (pick(), request()).prop_map(|(pick, request)| Step::UpdateRuntime(pick, request)),
+        4 => (place(), stray()).prop_map(|(place, (knob, n))| Step::WriteFile(place, knob, n)),
+        2 => (place(), stray()).prop_map(|(place, (knob, n))| Step::SetProperty(place, knob, n)),
+    ]
+}
+
+/// Values that no request has. For a property, the quota counts per 100 ms too.
+fn stray() -> impl Strategy<Value = (Knob, u64)> {
+    select(vec![
+        (Knob::Pids, 300),
+        (Knob::High, 200 * MIB),
+        (Knob::Memory, 48 * MIB),
+        (Knob::Memory, 256 * MIB),
+        (Knob::Swap, 512 * MIB),
+        (Knob::Quota, 10_000),
+        (Knob::Quota, MAX),
+        (Knob::Weight, 77),
+        (Knob::OomGroup, 0),
+    ])
+}
+
+fn request() -> impl Strategy<Value = Request> {
+    let cpu = (select(&MILLICORES[..]), select(&[100_000, 50_000, 5000][..]));
+    let memory = (select(&[64 * MIB, 32 * MIB, 128 * MIB][..]), select(&[0, 32 * MIB][..]));
+    let unified = vec![(Knob::OomGroup, 1), (Knob::Pids, 50), (Knob::High, 24 * MIB)];
+    let parts = (
+        option::weighted(0.7, cpu),
+        option::weighted(0.7, memory),
+        option::weighted(0.3, select(&[512, 2048][..])),
+        subsequence(unified, 0..=2),
+    );
+    parts.prop_map(|(cpu, memory, shares, unified)| {
+        let mut request = Request(unified.into_iter().collect());
+        if let Some((millicores, period)) = cpu {
+            // Over a short period, the kernel's least quota would inflate a small share.
+            let period = if millicores * period < 1_000_000 { 100_000 } else { period };
+            request.0.extend([(Knob::Quota, millicores * period / 1000), (Knob::Period, period)]);
+        }
+        if let Some((limit, swap)) = memory {
+            request.0.extend([(Knob::Memory, limit), (Knob::Swap, limit + swap)]);
+        }
+        request.0.extend(shares.map(|shares| (Knob::Weight, shares)));
+        request
+    })
+}
