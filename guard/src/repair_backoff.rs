@@ -95,3 +95,85 @@ impl RepairBackoff {
         self.files.retain(|(id, _), _| is_running(id));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cgward_host::cgroup::Mounts;
+    use cgward_policy::CgroupVersion::V2;
+    use cgward_policy::limit::Limit;
+    use cgward_policy::node::{Node, Systemd};
+    use cgward_policy::snapshot::CgroupSnapshot;
+    use cgward_policy::unit::Unit;
+    use cgward_policy::wanted::Wanted;
+
+    use super::Decision::{Later, NothingToRepair, RepairExcept};
+    use super::*;
+    use crate::ownership::OwnedCgroup;
+
+    const ALL: Decision = RepairExcept(Vec::new());
+    const CONTESTED: (&str, &str, &str) = ("pids.max", "10", "7");
+
+    /// Each file comes with what was asked and what it holds.
+    fn target(files: &[(&str, &str, &str)], taken: Instant) -> Observation {
+        let node = Node::new(V2, Systemd::Version(257));
+        let limit = |name, text| Limit::parse(name, text, &node).unwrap();
+        let limits = files.iter().map(|file| limit(file.0, file.1)).collect();
+        let kernel = files.iter().map(|file| limit(file.0, file.2)).collect();
+        let cgroup = Mounts::unified("/sys/fs/cgroup").cgroup("/a.scope");
+        Observation {
+            cgroup: OwnedCgroup { cgroup, unit: None, nested: false },
+            wanted: Wanted { limits, ..Wanted::default() },
+            snapshot: CgroupSnapshot {
+                saved: Some(Unit::default()),
+                ..CgroupSnapshot::of_files(node, kernel)
+            },
+            tighter_ancestors: Vec::new(),
+            gaps: Vec::new(),
+            taken,
+        }
+    }
+
+    #[test]
+    fn the_rate_limit_defers_and_costs_no_attempts() {
+        let (mut backoff, start) = (RepairBackoff::new(2, MINUTE), Instant::now());
+        let mut at = |seconds, id| {
+            backoff.decide(id, &target(&[CONTESTED], start + Duration::from_secs(seconds)), &[], 0)
+        };
+        assert_eq!([at(0, "a"), at(30, "b")], [ALL, ALL]);
+        assert!((31..60).all(|seconds| at(seconds, "c") == Later));
+        assert_eq!([at(60, "c"), at(61, "d"), at(90, "d")], [ALL, Later, ALL]);
+    }
+
+    #[test]
+    fn a_contested_value_is_given_up_alone_until_another_is_asked() {
+        let (mut backoff, now) = (RepairBackoff::new(99, MINUTE), Instant::now());
+        let contested = target(&[CONTESTED], now);
+        // Reloads do not excuse a value that no reload would write.
+        let decisions = [0, 1, 2, 3].map(|reloads| backoff.decide("a", &contested, &[], reloads));
+        assert_eq!(decisions, [ALL, ALL, ALL, NothingToRepair]);
+        let much_later = target(&[CONTESTED], now + 600 * MINUTE);
+        assert_eq!(backoff.decide("a", &much_later, &[], 3), NothingToRepair);
+
+        let both = target(&[CONTESTED, ("cpu.weight", "50", "7")], now + 600 * MINUTE);
+        assert_eq!(backoff.decide("a", &both, &[], 3), RepairExcept(vec!["pids.max".into()]));
+        assert_eq!(backoff.decide("b", &much_later, &[], 3), ALL);
+        assert!(backoff.has_given_up("a", "pids.max"));
+        let resized = target(&[("pids.max", "20", "7")], now + 600 * MINUTE);
+        assert_eq!(backoff.decide("a", &resized, &[], 3), ALL);
+
+        backoff.forget_unless(|id| id == "b");
+        assert_eq!(backoff.files.len(), 1);
+    }
+
+    #[test]
+    fn neither_reloads_nor_rare_changes_are_a_fight() {
+        let (mut backoff, now) = (RepairBackoff::new(99, MINUTE), Instant::now());
+        let reset = target(&[("memory.oom.group", "1", "0")], now);
+        assert!((1..10).all(|reloads| backoff.decide("a", &reset, &[], reloads) == ALL));
+        let without_a_reload = [9; 4].map(|reloads| backoff.decide("a", &reset, &[], reloads));
+        assert_eq!(without_a_reload, [ALL, ALL, ALL, NothingToRepair]);
+
+        let rare = |step| target(&[CONTESTED], now + step * 25 * MINUTE);
+        assert!((0..10).all(|step| backoff.decide("b", &rare(step), &[], 9) == ALL));
+    }
+}

@@ -6,7 +6,7 @@
 
 mod actors;
 mod faults;
-mod host;
+pub mod host;
 pub mod kernel;
 mod laws;
 pub mod node;
@@ -14,4 +14,4 @@ pub mod runtime;
 pub mod sequence;
 pub mod strategy;
 pub mod systemd;
-mod world;
+pub mod world;

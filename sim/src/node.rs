@@ -457,6 +457,10 @@ impl SimNode {
         Some((kind, range.start + fault.at * range.len() / 1000, index))
     }
 
+    pub fn host(&self) -> &SimHost {
+        &self.host
+    }
+
     /// The outcome of each event that the shim has recorded.
     pub fn outcomes(&self) -> Vec<Outcome> {
         self.host.world().events.iter().map(|event| event.note.action).collect()
