@@ -17,9 +17,10 @@ dist:
 test: setup
 	integration/test.sh
 
-# Every scenario on every node, at full length, and the CRI conformance suite.
+# Every scenario on every node, at full length, and the CRI conformance suite. It goes on where an
+# earlier run of the same build stopped. SHARD=2/4 runs a quarter of it.
 test-all: setup
-	integration/test.sh --long
+	integration/test.sh --long --resume $(if $(SHARD),--shard $(SHARD))
 
 # cgward against the stock shims: see docs/performance.md.
 bench: setup

@@ -93,6 +93,13 @@ fn write_and_check(host: &dyn Host, cgroup: &Cgroup, limit: &Limit) -> io::Resul
     if held.value.includes(&limit.value) {
         return Ok(());
     }
+    // The twin comes first: if its write fails, the wrong value in the file itself still shows that.
+    if let Some(twin) = limit.twin()
+        && let Some(old) = read_if_present(host, cgroup, &twin)?
+        && old.value != Value::Number(MAX)
+    {
+        write(host, cgroup, &twin, &old)?;
+    }
     // systemd may undo the first write, so it takes a second to show that the kernel ignores them.
     for _ in 0..2 {
         let written = write(host, cgroup, limit, &held)?;

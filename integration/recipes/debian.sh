@@ -1,12 +1,13 @@
 #!/bin/sh
 # Bootstraps the Debian suite $1 into disk.img, vmlinuz and initrd.img in the current directory.
+# $2 lists further packages.
 set -eu
 [ "$(id -u)" = 0 ] || exec sudo --preserve-env=http_proxy,https_proxy sh "$0" "$@"
 trap 'rm -rf --one-file-system tree' EXIT
 
 packages=systemd,systemd-sysv,dbus,udev,kmod,linux-image-cloud-amd64,util-linux,mount,procps
 packages=$packages,containerd,runc,crun,containernetworking-plugins,iptables,iproute2
-packages=$packages,busybox-static,inotify-tools,strace,jq,less,criu,unattended-upgrades
+packages=$packages,busybox-static,inotify-tools,strace,jq,less,criu,unattended-upgrades${2:+,$2}
 
 # The initramfs only has to mount a virtio disk; a small one unpacks quickly under emulation.
 # shellcheck disable=SC2016 # mmdebstrap gives each hook the tree as $1

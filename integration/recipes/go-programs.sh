@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds one pinned set of Go programs, statically linked, into the current directory.
+# Builds the Go programs $1 at version $2, statically linked, into the current directory.
 set -eu
 out=$PWD
 module=$(mktemp -d)
@@ -14,22 +14,22 @@ runc=github.com/opencontainers/runc
 
 case $1 in
 crictl)
-    go get "$cri_tools@v1.34.0"
+    go get "$cri_tools@$2"
     go build -ldflags '-s -w' -o "$out/crictl" "$cri_tools/cmd/crictl"
     ;;
 critest)
-    go get "$cri_tools@v1.34.0"
+    go get "$cri_tools@$2"
     go test -c -vet=off -ldflags '-s -w' -o "$out/critest" "$cri_tools/cmd/critest"
     go build -ldflags '-s -w' -o "$out/ginkgo" github.com/onsi/ginkgo/v2/ginkgo
     ;;
-containerd)
-    go get "$containerd@v2.3.4"
+containerd*)
+    go get "$containerd@$2"
     go build -ldflags '-s -w' -o "$out/" "$containerd/cmd/containerd" "$containerd/cmd/ctr"
     # The tag is the one that containerd's releases give their shim.
     go build -tags no_grpc -ldflags '-s -w' -o "$out/" "$containerd/cmd/containerd-shim-runc-v2"
     ;;
-runc)
-    go get "$runc@v1.4.1"
+runc*)
+    go get "$runc@$2"
     CGO_ENABLED=1 go build -tags 'seccomp netgo osusergo' \
         -ldflags '-s -w -linkmode external -extldflags -static' -o "$out/runc" "$runc"
     ;;

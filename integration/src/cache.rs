@@ -89,8 +89,10 @@ pub fn path_with_sbin() -> String {
 /// A script under `recipes/` that fills a directory. It runs again only when it is edited.
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
-    /// The script's argument, and the directory under `/lab` that a guest finds the result in.
+    /// The script's first argument, and the directory under `/lab` that a guest finds the result in.
     pub name: &'static str,
+    /// The script's second argument, such as a version.
+    pub variant: &'static str,
     /// The script, then any file that it reads, relative to `integration/`.
     pub sources: &'static [&'static str],
     /// A program that `make setup` cannot install. Without it, what needs the recipe is skipped.
@@ -101,22 +103,28 @@ const GO: &[&str] = &["recipes/go-programs.sh"];
 pub const TRIXIE: Recipe = Recipe::new("trixie", &["recipes/debian.sh"]);
 pub const BOOKWORM: Recipe = Recipe::new("bookworm", &["recipes/debian.sh"]);
 pub const AGENT: Recipe = Recipe::new("agent", &["recipes/agent.sh", "guest/agent.rs"]);
-pub const CRICTL: Recipe = Recipe::new("crictl", GO);
-pub const CRITEST: Recipe = Recipe::new("critest", GO);
-pub const CONTAINERD_2: Recipe = Recipe::new("containerd", GO);
-pub const RUNC_1_4: Recipe = Recipe::new("runc", GO);
+pub const CRICTL: Recipe = Recipe::new("crictl", GO).of("v1.34.0");
+pub const CRITEST: Recipe = Recipe::new("critest", GO).of("v1.34.0");
+pub const CONTAINERD_2: Recipe = Recipe::new("containerd", GO).of("v2.3.4");
+pub const CONTAINERD_2_4: Recipe = Recipe::new("containerd-2.4", GO).of("v2.4.2");
+pub const RUNC_1_4: Recipe = Recipe::new("runc", GO).of("v1.4.1");
+pub const RUNC_1_5: Recipe = Recipe::new("runc-1.5", GO).of("v1.5.3");
 pub const KUBELET: Recipe =
     Recipe { optional_tool: Some("micromamba"), ..Recipe::new("kubelet", &["recipes/kubelet.sh"]) };
 
 impl Recipe {
     pub const fn new(name: &'static str, sources: &'static [&'static str]) -> Self {
-        Self { name, sources, optional_tool: None }
+        Self { name, variant: "", sources, optional_tool: None }
+    }
+
+    pub const fn of(self, variant: &'static str) -> Self {
+        Self { variant, ..self }
     }
 
     pub fn build(&self) -> Result<PathBuf> {
         let sources: Vec<_> = self.sources.iter().map(|path| source_dir().join(path)).collect();
         let texts = sources.iter().map(fs::read).collect::<io::Result<Vec<_>>>()?;
-        entry(&format!("{}-{}", self.name, fingerprint(texts)), |directory| {
+        entry(&format!("{}-{}", self.name, fingerprint((texts, self.variant))), |directory| {
             let path = path_with_sbin();
             if let Some(tool) = self.optional_tool
                 && !env::split_paths(&path).any(|directory| directory.join(tool).exists())
@@ -124,7 +132,11 @@ impl Recipe {
                 return Err(skip(format!("{} comes from {tool}, which is missing", self.name)));
             }
             let mut script = Command::new("sh");
-            script.arg(&sources[0]).arg(self.name).current_dir(directory).env("PATH", path);
+            script
+                .arg(&sources[0])
+                .args([self.name, self.variant])
+                .current_dir(directory)
+                .env("PATH", path);
             output_of(&mut script).map(drop)
         })
     }

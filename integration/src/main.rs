@@ -8,6 +8,7 @@ use anyhow::Result;
 use cgward_lab::guest::Guest;
 use cgward_lab::machine::{Ingredients, Machine};
 use cgward_lab::product::ProductSource;
+use cgward_lab::selection::Selection;
 use cgward_lab::{bench, demo, nodes, runner, scenarios};
 use clap::{Parser, Subcommand};
 
@@ -27,7 +28,7 @@ enum Action {
     /// Run scenarios
     Run {
         #[command(flatten)]
-        selection: runner::Selection,
+        selection: Selection,
         #[command(flatten)]
         source: ProductSource,
     },
@@ -80,7 +81,7 @@ fn main() -> ExitCode {
 fn list() {
     println!("Nodes:");
     for node in nodes::ALL {
-        println!("  {:14}{}", node.name, node.about);
+        println!("  {:16}{}", node.name, node.about);
     }
     println!("\nScenarios, with the nodes that only `make test-all` uses in brackets:");
     for scenario in scenarios::all() {

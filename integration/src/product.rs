@@ -39,7 +39,7 @@ impl ProductSource {
 /// Held in memory, so that a later build cannot change them in the middle of a run.
 pub struct Product {
     programs: Vec<(String, Vec<u8>)>,
-    fingerprint: String,
+    pub fingerprint: String,
 }
 
 impl Product {

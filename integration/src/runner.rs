@@ -5,81 +5,25 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
+use crate::cache;
 use crate::cri::Shim;
 use crate::guest::Guest;
 use crate::machine::{Ingredients, Machine};
-use crate::nodes::{self, Node};
+use crate::nodes::Node;
 use crate::product::{Product, ProductSource};
+use crate::results::{Outcome, Results};
 use crate::scenario::{Kind, Scenario, Skip};
-use crate::scenarios;
+use crate::selection::{Case, Selection};
 use crate::trial::Trial;
 use crate::verdict::{self, Verdict};
 
-#[derive(clap::Args)]
-pub struct Selection {
-    /// Scenarios whose names start with these, on all of their nodes [default: those of `make test`]
-    prefixes: Vec<String>,
-    /// Only on this node (repeatable)
-    #[arg(long, short)]
-    node: Vec<String>,
-    /// Only with this shim
-    #[arg(long, short)]
-    shim: Option<Shim>,
-    /// The scenarios, nodes and counts of `make test-all`
-    #[arg(long)]
-    long: bool,
-    /// Use the guest as it was left, not a fresh one for each trial
-    #[arg(long)]
-    keep: bool,
-    /// Have the guest for the whole run, not in turns with other runs
-    #[arg(long)]
-    hold: bool,
-}
-
-impl Selection {
-    fn cases(&self) -> Result<Vec<(&'static Scenario, &'static Node)>> {
-        for name in &self.node {
-            nodes::named(name)?;
-        }
-        for prefix in &self.prefixes {
-            let known = scenarios::all().any(|scenario| scenario.name.starts_with(prefix));
-            ensure!(known, "no scenario's name starts with {prefix:?}; `lab list` shows them");
-        }
-        let everything = self.prefixes.is_empty();
-        let mut cases = Vec::new();
-        for scenario in scenarios::all() {
-            if everything || self.prefixes.iter().any(|prefix| scenario.name.starts_with(prefix)) {
-                let long = if self.long || !everything { scenario.long_nodes } else { &[] };
-                for name in scenario.nodes.iter().chain(long) {
-                    if self.node.is_empty() || self.node.iter().any(|node| node == name) {
-                        cases.push((scenario, nodes::named(name)?));
-                    }
-                }
-            }
-        }
-        ensure!(!cases.is_empty(), "none of those scenarios runs on {}", self.node.join(" or "));
-        Ok(cases)
-    }
-
-    fn shims(&self, kind: Kind) -> Vec<Shim> {
-        match (kind, self.shim) {
-            (Kind::Single, _) => vec![Shim::Cgward],
-            (_, Some(shim)) => vec![shim],
-            // `make test` has no time for the stock shim, whose outcome says nothing of a change.
-            (_, None) if self.prefixes.is_empty() && !self.long => {
-                vec![Shim::Cgward]
-            }
-            (_, None) => vec![Shim::Stock, Shim::Cgward],
-        }
-    }
-}
-
 /// Returns whether nothing failed.
 pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
-    let cases = selection.cases()?;
-    thread::scope(|scope| {
+    let all = selection.cases()?;
+    let cases = selection.shard_of(&all);
+    let results = thread::scope(|scope| {
         // A first run downloads and builds for its nodes while cargo compiles. A failure here shows
         // in the trial that needs the node.
         scope.spawn(|| {
@@ -87,47 +31,63 @@ pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
             let mut nodes = cases.iter().map(|case| case.1).filter(|node| seen.insert(node.name));
             let _ = nodes.try_for_each(|node| Ingredients::gather(node).map(drop));
         });
-        run_cases(&cases, selection, source)
-    })
+        run_cases(&cases, selection, &source.load()?)
+    })?;
+    let names = |(scenario, node): &Case| (scenario.name, node.name);
+    println!("\n{}", results.table(all.iter().map(names)));
+    let outcomes =
+        cases.iter().map(names).filter_map(|(scenario, node)| results.find(scenario, node));
+    let failed: Vec<_> = outcomes.filter(|outcome| outcome.verdict == Verdict::Failed).collect();
+    failed.iter().for_each(|outcome| println!("failed: {} on {}", outcome.scenario, outcome.node));
+    Ok(failed.is_empty())
 }
 
-fn run_cases(
-    cases: &[(&'static Scenario, &'static Node)],
-    selection: &Selection,
-    source: &ProductSource,
-) -> Result<bool> {
-    let product = source.load()?;
+/// Outcomes count only for the same programs and the same scenarios, which are part of this program.
+fn earlier_results(selection: &Selection, product: &Product) -> Result<Results> {
+    let build = (&product.fingerprint, fs::read("/proc/self/exe")?, selection.conditions());
+    let path = cache::root()?.join(format!("results-{}.jsonl", cache::fingerprint(build)));
+    eprintln!("lab: outcomes are kept in {}; remove it to start afresh", path.display());
+    Results::kept_in(&path)
+}
+
+fn run_cases(cases: &[Case], selection: &Selection, product: &Product) -> Result<Results> {
+    let mut results =
+        if selection.resume { earlier_results(selection, product)? } else { Results::default() };
     let held = selection.hold.then(|| Machine::acquire("a whole run")).transpose()?;
-    let (mut passed, mut skipped, mut failed) = (0, 0, Vec::new());
     for &(scenario, node) in cases {
         let title = format!("{} on {}", scenario.name, node.name);
-        let mut verdict = Verdict::Passed;
-        let mut lines = Vec::new();
-        for shim in selection.shims(scenario.kind) {
-            let case =
-                Case { scenario, node, shim, selection, product: &product, held: held.as_ref() };
-            verdict = verdict.max(case.run_trial(&title, &mut lines));
-        }
         let label = match scenario.kind_on(node.name) {
             Kind::Fault => " (fault)",
             Kind::Regression => " (regression check)",
             Kind::Single => "",
         };
-        let word = ["ok  ", "skip", "FAIL"][verdict as usize];
-        println!("{word} {title}{label}\n       {}", lines.join("\n").replace('\n', "\n       "));
-        match verdict {
-            Verdict::Passed => passed += 1,
-            Verdict::Skipped => skipped += 1,
-            Verdict::Failed => failed.push(title),
+        let print = |Outcome { verdict, lines, .. }: &Outcome| {
+            let word = ["ok  ", "skip", "FAIL"][*verdict as usize];
+            println!(
+                "{word} {title}{label}\n       {}",
+                lines.join("\n").replace('\n', "\n       ")
+            );
+        };
+        // A skip depends on the machine, which may since have been given what it lacked.
+        let earlier = results.find(scenario.name, node.name);
+        if let Some(outcome) = earlier.filter(|outcome| outcome.verdict != Verdict::Skipped) {
+            print(outcome);
+            continue;
         }
+        let (mut verdict, mut lines) = (Verdict::Passed, Vec::new());
+        for shim in selection.shims(scenario.kind) {
+            let plan = TrialPlan { scenario, node, shim, selection, product, held: held.as_ref() };
+            verdict = verdict.max(plan.run_trial(&title, &mut lines));
+        }
+        let outcome =
+            Outcome { scenario: scenario.name.into(), node: node.name.into(), verdict, lines };
+        print(&outcome);
+        results.add(outcome)?;
     }
-    println!();
-    failed.iter().for_each(|title| println!("failed: {title}"));
-    println!("{passed} passed, {} failed, {skipped} skipped", failed.len());
-    Ok(failed.is_empty())
+    Ok(results)
 }
 
-struct Case<'a> {
+struct TrialPlan<'a> {
     scenario: &'static Scenario,
     node: &'static Node,
     shim: Shim,
@@ -136,7 +96,7 @@ struct Case<'a> {
     held: Option<&'a Machine>,
 }
 
-impl Case<'_> {
+impl TrialPlan<'_> {
     /// Runs one trial and adds a description of its outcome to `lines`.
     fn run_trial(&self, title: &str, lines: &mut Vec<String>) -> Verdict {
         let shim = self.shim;

@@ -1,13 +1,14 @@
 //! Whether the outcome of one trial is the one that its scenario expects.
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::cri::Shim;
 use crate::fault::FaultShown;
 use crate::scenario::{Kind, Skip};
 
 /// In order of severity: a scenario's verdict is the worst of its trials'.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Ord, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Ord, Eq, Serialize, Deserialize)]
 pub enum Verdict {
     Passed,
     Skipped,

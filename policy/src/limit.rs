@@ -157,6 +157,12 @@ impl Limit {
         Self { name: self.name.clone(), value: self.as_stored(value), other_weight: None, ..*self }
     }
 
+    /// The same limit in the file's twin, if it has one.
+    pub fn twin(&self) -> Option<Self> {
+        let name = self.file.twin?.replace('*', self.file.wildcard(&self.name)?);
+        Some(Self { name, ..self.clone() })
+    }
+
     /// What the file shows once `value` is written to it.
     pub fn as_stored(&self, value: Value) -> Value {
         if self.file.format == Format::Bytes { value.rounded_to(self.granule) } else { value }

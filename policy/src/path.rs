@@ -60,7 +60,13 @@ pub fn possible_locations(path: &str, id: &str, rootless: bool) -> Vec<Location>
         "" => vec![id.to_owned(), format!(":runc:{id}"), format!(":crun:{id}")],
         _ => vec![path.to_owned()],
     };
-    let readings = |path: &String| [locate_unit(path, rootless), locate_directory(path)];
+    let readings = |path: &String| {
+        [
+            locate_unit(path, rootless).ok(),
+            crun_only_location(path, rootless),
+            locate_directory(path).ok(),
+        ]
+    };
     // The root cgroup is nobody's own.
     let locations = paths.iter().flat_map(readings).flatten();
     locations.filter(|location| !location.path.trim_matches('/').is_empty()).collect()
@@ -82,13 +88,28 @@ fn locate_unit(path: &str, rootless: bool) -> Result<Location, String> {
     let [slice, prefix, name] = path.split(':').collect::<Vec<_>>()[..] else {
         return Err("the systemd driver needs exactly three fields, slice:prefix:name".to_owned());
     };
+    let unit =
+        if name.ends_with(".slice") { name.to_owned() } else { format!("{prefix}-{name}.scope") };
+    unit_in(slice, unit, rootless)
+}
+
+/// Where crun puts a container, if runc would read its path in another way. crun also takes
+/// `slice:name`, and makes a scope even of a name that ends in `.slice`.
+pub fn crun_only_location(path: &str, rootless: bool) -> Option<Location> {
+    let (slice, stem) = match path.split(':').collect::<Vec<_>>()[..] {
+        [slice, name] => (slice, name.to_owned()),
+        [slice, prefix, name] if name.ends_with(".slice") => (slice, format!("{prefix}-{name}")),
+        _ => return None,
+    };
+    unit_in(slice, format!("{stem}.scope"), rootless).ok()
+}
+
+fn unit_in(slice: &str, unit: String, rootless: bool) -> Result<Location, String> {
     let slice = match slice {
         "" if rootless => "user.slice",
         "" => "system.slice",
         named => named,
     };
-    let unit =
-        if name.ends_with(".slice") { name.to_owned() } else { format!("{prefix}-{name}.scope") };
     let parent = slice_directory(slice)?;
     check_unit_name(&unit)?;
     Ok(Location { path: format!("{parent}/{unit}"), unit: Some(unit) })

@@ -48,6 +48,7 @@ impl ContainerPlan {
         judge: &mut Judge,
     ) -> Result<Self, RuleRefusal> {
         let mut plan = Self::of(resources, None, context, judge)?;
+        verify::can_start(&plan.limits, context.node, judge)?;
         plan.enable = delegation::delegate(
             &plan.limits,
             context.placement.driver,
@@ -59,6 +60,7 @@ impl ContainerPlan {
         if context.placement.unit().is_some() {
             plan.edits.properties =
                 durability::initial_properties(&plan.limits, annotated, context.node, judge);
+            plan.edits.withheld = durability::withheld_keys(&plan.limits, context.node, judge);
         }
         Ok(plan)
     }
@@ -95,6 +97,13 @@ impl ContainerPlan {
     pub fn is_capped(&self) -> bool {
         let pairs = self.asked_bandwidth.zip(limit::bandwidth(&self.limits));
         pairs.is_some_and(|(asked, planned)| asked.exceeds(planned))
+    }
+
+    /// Whether the runtime is given another value than the planned one, or none, so that the shim
+    /// must write this limit itself.
+    pub fn is_written_by_shim(&self, limit: &Limit) -> bool {
+        (self.edits.bandwidth.is_some() && limit.is_cpu_bandwidth())
+            || self.edits.withheld.contains(&limit.name)
     }
 
     /// Each file's name and planned content.

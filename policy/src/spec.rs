@@ -92,6 +92,8 @@ pub struct Edits {
     /// There is no CPU limit, and quota and period are removed instead of being set to "unlimited".
     pub omits_bandwidth: bool,
     pub burst: Option<u64>,
+    /// The `unified` keys that the runtime is not given, because the shim writes their files itself.
+    pub withheld: Vec<String>,
     /// Unit properties, passed as annotations so that they apply before any hook has run.
     pub properties: Vec<(&'static str, u64)>,
 }
@@ -107,7 +109,7 @@ impl Edits {
         let path = self.cgroups_path.as_ref().map(to_raw_value).transpose()?;
         let resources = to_raw_value(&self.apply_to_resources(member(&linux, "resources")?))?;
         linux.extend(path.as_deref().map(|path| ("cgroupsPath".to_owned(), path)));
-        if self.bandwidth.is_some() || self.burst.is_some() {
+        if self.bandwidth.is_some() || self.burst.is_some() || !self.withheld.is_empty() {
             linux.insert("resources".to_owned(), &resources);
         }
         let mut annotations: OwnedObject = member(&original, "annotations")?;
@@ -144,6 +146,7 @@ impl Edits {
             resources.replace("cpu", "burst", &burst);
             resources.replace("unified", "cpu.max.burst", &burst.to_string());
         }
+        self.withheld.iter().for_each(|key| resources.remove("unified", key));
         resources
     }
 }
@@ -222,8 +225,8 @@ impl Resources {
             };
             let mut kept = merged.get(&name).and_then(|group| as_object(group)).unwrap_or_default();
             for (field, value) in fields {
-                if is_set(&field, value) || !kept.get(&field).is_some_and(|old| is_set(&field, old))
-                {
+                let is_set = |value| is_set(&name, &field, value);
+                if is_set(value) || !kept.get(&field).is_some_and(|old| is_set(old)) {
                     kept.insert(field, value);
                 }
             }
@@ -257,7 +260,7 @@ impl Resources {
     }
 
     fn get(&self, group: &str, field: &str) -> Option<&RawValue> {
-        self.fields(group)?.remove(field).filter(|value| is_set(field, value))
+        self.fields(group)?.remove(field).filter(|value| is_set(group, field, value))
     }
 
     fn set(&mut self, group: &str, field: &str, value: &(impl Serialize + ?Sized)) {
@@ -281,9 +284,9 @@ impl Resources {
     }
 }
 
-/// Null means unset. So does zero, except in the fields where it turns something off.
-fn is_set(field: &str, value: &RawValue) -> bool {
-    let zero_counts = matches!(field, "burst" | "idle" | "swappiness");
+/// Null means unset. So does zero, except in the fields where some runtime gives it a meaning.
+fn is_set(group: &str, field: &str, value: &RawValue) -> bool {
+    let zero_counts = group == "pids" || matches!(field, "burst" | "idle" | "swappiness");
     value.get() != "null" && (zero_counts || value.get() != "0")
 }
 

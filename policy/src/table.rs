@@ -65,6 +65,8 @@ pub struct File {
     /// What to write for "no limit".
     pub unlimited: &'static str,
     pub reload: Reload,
+    /// A second file to which some runtimes write the same value.
+    pub twin: Option<&'static str>,
 }
 
 /// What systemd does to a file each time that it realizes the unit.
@@ -173,8 +175,8 @@ pub static RESOURCES: &[Resource] = {
             .v1(file("blkio.throttle.write_iops_device", Throttles))
             .v2(file("io.max", Nested)),
         field(Optional, &["hugepageLimits"], &[], asked::huge_pages)
-            .v1(signed_file("hugetlb.*.limit_in_bytes", Bytes))
-            .v2(file("hugetlb.*.max", Bytes)),
+            .v1(signed_file("hugetlb.*.limit_in_bytes", Bytes).twin("hugetlb.*.rsvd.limit_in_bytes"))
+            .v2(file("hugetlb.*.max", Bytes).twin("hugetlb.*.rsvd.max")),
         field(Optional, &["network.classID"], &[], |spec| nonzero(spec.resources.network().as_ref()?.class_id()?.into()))
             .v1(file("net_cls.classid", Number)),
         field(Optional, &["rdma"], &[], asked::rdma)
@@ -237,7 +239,7 @@ impl Resource {
 }
 
 const fn file(name: &'static str, format: Format) -> File {
-    File { name, format, unlimited: "max", reload: Reload::Untouched }
+    File { name, format, unlimited: "max", reload: Reload::Untouched, twin: None }
 }
 
 /// A v1 file that takes -1 for "no limit".
@@ -255,6 +257,10 @@ impl File {
             *sent = when;
         }
         self
+    }
+
+    const fn twin(self, name: &'static str) -> Self {
+        Self { twin: Some(name), ..self }
     }
 
     const fn reset_to(self, to: u64, since: u32) -> Self {

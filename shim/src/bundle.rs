@@ -65,6 +65,19 @@ impl Bundle {
         String::from_utf8(bytes).map_err(io::Error::other)
     }
 
+    /// The bundles of the containers that containerd 2 has joined to this sandbox's shim without
+    /// running `start` for them.
+    pub fn joined_to(&self, sandbox_id: &str) -> io::Result<Vec<(String, Self)>> {
+        let siblings = std::fs::read_dir(self.0.parent().unwrap_or(&self.0))?.flatten();
+        let joined = siblings.filter_map(|entry| {
+            let (id, bundle) = (entry.file_name().into_string().ok()?, Self::at(entry.path()));
+            let sandbox = read_limited(&bundle.file("sandbox"), sandbox_id.len()).ok()?;
+            let has_own_start = bundle.file("address").exists();
+            (sandbox == sandbox_id.as_bytes() && !has_own_start).then_some((id, bundle))
+        });
+        Ok(joined.collect())
+    }
+
     /// containerd 2.x omits this file for a container that joins a running shim. After a restart
     /// it would then look the binary up by runtime type, and find the stock shim or nothing.
     pub fn ensure_shim_binary_path(&self, binary: &Path) -> Result<()> {

@@ -10,11 +10,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     pub code: Code,
     pub message: String,
+    /// The runtime itself reported this failure, and so neither crashed nor was killed.
+    pub is_logged_by_runtime: bool,
 }
 
 impl Error {
     pub fn new(code: Code, message: impl Display) -> Self {
-        Self { code, message: message.to_string() }
+        Self { code, message: message.to_string(), is_logged_by_runtime: false }
     }
 
     /// A failure that containerd has no special handling for.
@@ -66,5 +68,5 @@ impl<T, E: Display> Context<T> for Result<T, E> {
 
 #[cold]
 fn wrap(doing: &str, cause: &dyn Display) -> Error {
-    Error { code: Code::UNKNOWN, message: format!("{doing}: {cause}") }
+    Error::failed(format_args!("{doing}: {cause}"))
 }

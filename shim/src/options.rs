@@ -42,7 +42,11 @@ pub(crate) fn type_name(any: &Any) -> &str {
 
 impl Options {
     pub(crate) fn are_in(any: &Any) -> bool {
-        type_name(any) == RUNC_TYPE || GENERIC_TYPES.contains(&type_name(any))
+        type_name(any) == RUNC_TYPE || Self::are_generic(any)
+    }
+
+    pub(crate) fn are_generic(any: &Any) -> bool {
+        GENERIC_TYPES.contains(&type_name(any))
     }
 
     /// Decodes either message, and reads the file that a generic one names.
@@ -61,7 +65,7 @@ impl Options {
         if name == RUNC_TYPE {
             return RuncOptions::parse_from_bytes(&any.value).map(Self::from).map_err(undecodable);
         }
-        if !GENERIC_TYPES.contains(&name) {
+        if !Self::are_generic(any) {
             return Err(invalid(format_args!("the type {name:.100} is not {RUNC_TYPE}")));
         }
         let generic = GenericOptions::parse_from_bytes(&any.value).map_err(undecodable)?;

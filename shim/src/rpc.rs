@@ -1,9 +1,9 @@
 //! The Task service over ttrpc: decodes each call, and runs it in a task of its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use containerd_shim_protos::api;
@@ -15,8 +15,9 @@ use ttrpc::{Request, Response, get_status};
 use crate::deadline::Deadline;
 use crate::error::{Code, Context, Error, Result};
 use crate::service::Service;
+use crate::sync::lock;
 
-/// The two versions differ only in name.
+/// The two versions have the same calls. containerd can use v3 whatever the handshake offered.
 const SERVICES: [&str; 2] = ["containerd.task.v2.Task", "containerd.task.v3.Task"];
 
 /// The timeout of a call that sets none. It is long enough to checkpoint a large container.
@@ -26,9 +27,34 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub struct Call {
     pub deadline: Deadline,
     caller: watch::Sender<()>,
+    /// Its key in [`PENDING`].
+    number: u64,
+}
+
+/// The method and the start of each call in progress.
+static PENDING: Mutex<BTreeMap<u64, (&str, Instant)>> = Mutex::new(BTreeMap::new());
+
+/// Each call in progress, the oldest first, such as `Wait for 12 s`.
+pub fn pending_calls() -> Vec<String> {
+    let describe =
+        |(method, began): &(&str, Instant)| format!("{method} for {} s", began.elapsed().as_secs());
+    lock(&PENDING).values().map(describe).collect()
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        lock(&PENDING).remove(&self.number);
+    }
 }
 
 impl Call {
+    fn begin(method: &'static str, deadline: Deadline, caller: watch::Sender<()>) -> Self {
+        let mut pending = lock(&PENDING);
+        let number = pending.last_key_value().map_or(0, |(last, _)| last + 1);
+        pending.insert(number, (method, Instant::now()));
+        Self { deadline, caller, number }
+    }
+
     /// Whether the caller timed out or disconnected, and so will never see the answer.
     pub fn is_abandoned(&self) -> bool {
         self.caller.is_closed()
@@ -52,6 +78,8 @@ macro_rules! method {
     (|$service:ident, $call:ident, $request:ident: $kind:ty| $body:expr) => {
         |$service, $call, payload| {
             Box::pin(async move {
+                // Moved in whole, so that the call counts as pending until its work ends.
+                let $call = $call;
                 let $request: $kind = decode(payload)?;
                 $body.write_to_bytes().context("encode the answer")
             })
@@ -118,7 +146,7 @@ fn empty((): ()) -> api::Empty {
 pub fn services(service: &Arc<Service>) -> HashMap<String, ttrpc::asynchronous::Service> {
     let build = || {
         let methods = METHODS.into_iter().map(|(name, method)| {
-            let handler = Handler { service: service.clone(), method };
+            let handler = Handler { service: service.clone(), name, method };
             (name.to_owned(), Box::new(handler) as Box<dyn MethodHandler + Send + Sync>)
         });
         ttrpc::asynchronous::Service { methods: methods.collect(), streams: HashMap::new() }
@@ -128,6 +156,7 @@ pub fn services(service: &Arc<Service>) -> HashMap<String, ttrpc::asynchronous::
 
 struct Handler {
     service: Arc<Service>,
+    name: &'static str,
     method: Method,
 }
 
@@ -139,7 +168,8 @@ impl MethodHandler for Handler {
         let limit = u64::try_from(request.timeout_nano).ok().filter(|&nanos| nanos > 0);
         let deadline = Deadline::after(limit.map_or(DEFAULT_TIMEOUT, Duration::from_nanos));
         let (caller, _waiting) = watch::channel(());
-        let work = (self.method)(self.service.clone(), Call { deadline, caller }, request.payload);
+        let call = Call::begin(self.name, deadline, caller);
+        let work = (self.method)(self.service.clone(), call, request.payload);
         let answer = tokio::spawn(work).await.unwrap_or_else(|_| {
             let message = "a bug in the shim ended this call; containerd's log has the details";
             Err(Error::new(Code::INTERNAL, message))

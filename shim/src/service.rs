@@ -10,11 +10,13 @@ use tokio::sync::Notify;
 use crate::container::{Container, Shared};
 use crate::error::{Code, Error, Result};
 use crate::launch::socket;
-use crate::rpc::Call;
+use crate::rpc::{self, Call};
 use crate::sync::lock;
 
 /// containerd waits three seconds for `Shutdown`.
 const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long an empty shim waits for a `Shutdown` that containerd may never send.
+const SHUTDOWN_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Service {
     shared: Arc<Shared>,
@@ -27,6 +29,8 @@ pub struct Service {
 struct Registry {
     /// `None` reserves an id while its container is being created.
     containers: BTreeMap<String, Option<Arc<Container>>>,
+    /// `Shutdown` has come while there were containers.
+    is_shutdown_postponed: bool,
     closing: bool,
 }
 
@@ -54,7 +58,7 @@ impl Service {
     }
 
     pub async fn create(
-        &self,
+        self: &Arc<Self>,
         request: api::CreateTaskRequest,
         call: &Call,
     ) -> Result<api::CreateTaskResponse> {
@@ -73,6 +77,7 @@ impl Service {
                 if call.is_abandoned() {
                     self.shut_down_if_empty().await;
                 }
+                self.resume_shutdown();
                 Err(error)
             }
         }
@@ -91,7 +96,7 @@ impl Service {
     }
 
     pub async fn delete(
-        &self,
+        self: &Arc<Self>,
         request: &api::DeleteRequest,
         call: &Call,
     ) -> Result<api::DeleteResponse> {
@@ -101,7 +106,33 @@ impl Service {
         }
         let response = container.delete(call.deadline).await?;
         lock(&self.registry).containers.remove(&request.id);
+        self.resume_shutdown();
         Ok(response)
+    }
+
+    /// Where containerd 2 has joined containers to their sandbox's shim, it sends `Shutdown` only for
+    /// the sandbox. If that was not the last to go, the shim has to end by itself.
+    fn resume_shutdown(self: &Arc<Self>) {
+        let registry = lock(&self.registry);
+        if registry.is_shutdown_postponed && registry.containers.is_empty() {
+            let service = self.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(SHUTDOWN_WAIT).await;
+                service.shut_down_if_empty().await;
+            });
+        }
+    }
+
+    /// Logs the containers and the calls in progress, as the stock shim logs its stacks.
+    pub fn log_state(&self) {
+        let containers = lock(&self.registry).containers.clone();
+        let calls = rpc::pending_calls();
+        log::info!("{} containers; pending calls: [{}]", containers.len(), calls.join(", "));
+        for (id, container) in containers {
+            let state =
+                container.map_or("being created".to_owned(), |container| container.describe());
+            log::info!("container {id} is {state}");
+        }
     }
 
     pub fn connect(&self, id: &str) -> api::ConnectResponse {
@@ -118,7 +149,8 @@ impl Service {
     pub async fn shut_down_if_empty(&self) {
         {
             let mut registry = lock(&self.registry);
-            if registry.closing || !registry.containers.is_empty() {
+            registry.is_shutdown_postponed = !registry.containers.is_empty();
+            if registry.closing || registry.is_shutdown_postponed {
                 return;
             }
             registry.closing = true;

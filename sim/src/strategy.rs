@@ -11,7 +11,10 @@ use crate::runtime::{Request, Runtime};
 use crate::sequence::{Fault, FaultKind, NodeKind, Place, Sequence, Setup, Step};
 
 const MIB: u64 = 1 << 20;
-const MILLICORES: [u64; 6] = [500, 15, 25, 125, 200, 417];
+type Millicores = &'static [u64];
+const MILLICORES: Millicores = &[500, 15, 25, 125, 200, 417];
+/// These are rounded in the same ways. Under emulation, a container of 15m takes minutes to start.
+const REPLAY_MILLICORES: Millicores = &[1500, 1015, 1025, 1125, 1200, 1417];
 
 pub fn seeded(seed: u64, cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
@@ -25,11 +28,11 @@ pub fn with_faults() -> impl Strategy<Value = Sequence> {
         1 => subsequence(vec!["limit-lost", "reload-changes", "device-revoked"], 1..=2),
     ];
     let step = prop_oneof![
-        12 => ordinary_step(),
+        12 => ordinary_step(MILLICORES),
         5 => pick().prop_map(Step::Fix),
         1 => (1..7usize).prop_map(Step::Agent),
-        1 => request().prop_map(|request| Step::Create { request, has_gpu: true }),
-        2 => (pick(), request()).prop_map(|(pick, request)| Step::UpdateTask(pick, request)),
+        1 => request(MILLICORES).prop_map(|request| Step::Create { request, has_gpu: true }),
+        2 => (pick(), request(MILLICORES)).prop_map(|(pick, request)| Step::UpdateTask(pick, request)),
         1 => pick().prop_map(Step::UseMemory),
         1 => prop_oneof![
             pick().prop_map(Step::Pause),
@@ -47,32 +50,37 @@ pub fn with_faults() -> impl Strategy<Value = Sequence> {
         Just(FaultKind::BusTimeout),
         Just(FaultKind::Signal),
         Just(FaultKind::Kill),
-        request().prop_map(FaultKind::Resize),
+        request(MILLICORES).prop_map(FaultKind::Resize),
         Just(FaultKind::RuntimeFails),
     ];
     let fault = (0..1000usize, kind).prop_map(|(at, kind)| Fault { at, kind });
     let steps = collection::vec((step, option::weighted(0.4, fault)), 0..16);
-    (setup(nodes), ignore, first_step(), steps).prop_map(|(setup, ignore, first, steps)| {
-        let steps = [(first, None)].into_iter().chain(steps).collect();
-        Sequence { setup: Setup { ignore, ..setup }, steps }
-    })
+    (setup(nodes, MILLICORES), ignore, first_step(MILLICORES), steps).prop_map(
+        |(setup, ignore, first, steps)| {
+            let steps = [(first, None)].into_iter().chain(steps).collect();
+            Sequence { setup: Setup { ignore, ..setup }, steps }
+        },
+    )
 }
 
 /// The sequence of this seed, of steps that the lab can also take on a real node.
 pub fn for_replay(node: NodeKind, seed: u64) -> Sequence {
-    let steps = (first_step(), collection::vec(ordinary_step(), 4), pick(), ordinary_step());
-    let sequences = (setup(Just(node)), steps).prop_map(|(setup, (first, middle, fixed, last))| {
-        let steps = [first].into_iter().chain(middle).chain([Step::Fix(fixed), last]);
-        Sequence { setup, steps: steps.map(|step| (step, None)).collect() }
-    });
+    let cpus = REPLAY_MILLICORES;
+    let steps =
+        (first_step(cpus), collection::vec(ordinary_step(cpus), 4), pick(), ordinary_step(cpus));
+    let sequences =
+        (setup(Just(node), cpus), steps).prop_map(|(setup, (first, middle, fixed, last))| {
+            let steps = [first].into_iter().chain(middle).chain([Step::Fix(fixed), last]);
+            Sequence { setup, steps: steps.map(|step| (step, None)).collect() }
+        });
     let tree = sequences.new_tree(&mut TestRunner::new(seeded(seed, 1)));
     tree.expect("the strategy rejects nothing").current()
 }
 
-fn setup(nodes: impl Strategy<Value = NodeKind>) -> impl Strategy<Value = Setup> {
+fn setup(nodes: impl Strategy<Value = NodeKind>, cpus: Millicores) -> impl Strategy<Value = Setup> {
     let runtimes = select(&[Runtime::Runc11, Runtime::Runc14, Runtime::Crun][..]);
     let cgroupfs = prop::bool::weighted(0.12);
-    (nodes, runtimes, any::<bool>(), cgroupfs, option::of(select(&MILLICORES[..]))).prop_map(
+    (nodes, runtimes, any::<bool>(), cgroupfs, option::of(select(cpus))).prop_map(
         |(node, runtime, has_cgward_shim, cgroupfs, pod_millicores)| Setup {
             node,
             runtime,
@@ -88,11 +96,11 @@ fn pick() -> impl Strategy<Value = usize> {
     0..2usize
 }
 
-fn first_step() -> impl Strategy<Value = Step> {
-    request().prop_map(|request| Step::Create { request, has_gpu: false })
+fn first_step(cpus: Millicores) -> impl Strategy<Value = Step> {
+    request(cpus).prop_map(|request| Step::Create { request, has_gpu: false })
 }
 
-fn ordinary_step() -> impl Strategy<Value = Step> {
+fn ordinary_step(cpus: Millicores) -> impl Strategy<Value = Step> {
     let place = || {
         prop_oneof![
             5 => pick().prop_map(Place::Container),
@@ -102,9 +110,9 @@ fn ordinary_step() -> impl Strategy<Value = Step> {
     prop_oneof![
         4 => Just(Step::Reload),
         1 => Just(Step::StartUnit),
-        1 => first_step(),
-        3 => (pick(), request()).prop_map(|(pick, request)| Step::Resize(pick, request)),
-        1 => (pick(), request()).prop_map(|(pick, request)| Step::UpdateRuntime(pick, request)),
+        1 => first_step(cpus),
+        3 => (pick(), request(cpus)).prop_map(|(pick, request)| Step::Resize(pick, request)),
+        1 => (pick(), request(cpus)).prop_map(|(pick, request)| Step::UpdateRuntime(pick, request)),
         4 => (place(), stray()).prop_map(|(place, (knob, n))| Step::WriteFile(place, knob, n)),
         2 => (place(), stray()).prop_map(|(place, (knob, n))| Step::SetProperty(place, knob, n)),
     ]
@@ -125,8 +133,8 @@ fn stray() -> impl Strategy<Value = (Knob, u64)> {
     ])
 }
 
-fn request() -> impl Strategy<Value = Request> {
-    let cpu = (select(&MILLICORES[..]), select(&[100_000, 50_000, 5000][..]));
+fn request(cpus: Millicores) -> impl Strategy<Value = Request> {
+    let cpu = (select(cpus), select(&[100_000, 50_000, 5000][..]));
     let memory = (select(&[64 * MIB, 32 * MIB, 128 * MIB][..]), select(&[0, 32 * MIB][..]));
     let unified = vec![(Knob::OomGroup, 1), (Knob::Pids, 50), (Knob::High, 24 * MIB)];
     let parts = (

@@ -58,7 +58,8 @@ fn intent_file(inode: u64) -> String {
     let cgroup = format!(r#""path":"{POD}","inode":{inode},"devices":[]"#);
     let pair = |quota| format!(r#"{{"bandwidth":{{"quota":{quota},"period":100000}}}}"#);
     let (value, unit_value) = (pair(41_700), pair(42_000));
-    let file = format!(r#"{{"file":"cpu.cfs_quota_us","value":{value},"unit_values":[{unit_value}]}}"#);
+    let file =
+        format!(r#"{{"file":"cpu.cfs_quota_us","value":{value},"unit_values":[{unit_value}]}}"#);
     let frozen = format!(r#"{{{cgroup},"unit":null,"files":[]}}"#);
     let preserved = format!(r#"{{{cgroup},"unit":"{SLICE}","files":[{file}]}}"#);
     format!(

@@ -81,7 +81,8 @@ fn file(node: &SimNode, name: &str) -> String {
 #[test]
 fn law_1_a_moved_or_sandboxed_container_is_left_alone() {
     for node in NODES {
-        let repairs = |step| run(&stock(node), &[create(ordinary()), tamper(), step, Fix(0)], None).repairs;
+        let repairs =
+            |step| run(&stock(node), &[create(ordinary()), tamper(), step, Fix(0)], None).repairs;
         assert_eq!([StartUnit, MoveProcess(0), Sandbox(0)].map(repairs), [1, 0, 0]);
     }
 }
@@ -124,7 +125,8 @@ fn law_4_a_resize_stays_however_it_arrived() {
             for resize in [Resize, UpdateTask, UpdateRuntime] {
                 // The second update makes runc 1.1 forget the first.
                 let updates = [resize(0, memory(128 * MIB)), UpdateTask(0, cpu(2500, 100_000))];
-                let steps = [create(ordinary()), updates[0].clone(), Fix(0), updates[1].clone(), Fix(0)];
+                let steps =
+                    [create(ordinary()), updates[0].clone(), Fix(0), updates[1].clone(), Fix(0)];
                 let node = node_after(Setup { runtime, ..setup.clone() }, &steps);
                 assert_eq!(file(&node, "memory.max"), "134217728", "{steps:?} under {runtime:?}");
             }
@@ -137,7 +139,11 @@ fn law_4_a_resize_in_the_middle_of_a_repair_stays() {
     for node in NODES {
         let steps = [create(ordinary()), tamper(), Fix(0)];
         let resize = FaultKind::Resize(memory(128 * MIB));
-        assert!(run_with_fault_everywhere(&stock(node), &steps, resize).iter().any(|run| run.repairs > 0));
+        assert!(
+            run_with_fault_everywhere(&stock(node), &steps, resize)
+                .iter()
+                .any(|run| run.repairs > 0)
+        );
     }
 }
 
@@ -211,7 +217,11 @@ fn law_7_a_repair_that_failed_or_was_not_verified_is_not_done() {
     for node in NODES {
         for kind in [Error, ReadsFail, WritesFail, BusOutage, BusTimeout] {
             let steps = [create(ordinary()), tamper(), WriteFile(APP, Knob::Quota, MAX), Fix(0)];
-            assert!(run_with_fault_everywhere(&stock(node), &steps, kind).iter().any(|run| run.repairs > 0));
+            assert!(
+                run_with_fault_everywhere(&stock(node), &steps, kind)
+                    .iter()
+                    .any(|run| run.repairs > 0)
+            );
         }
     }
 }
@@ -220,7 +230,11 @@ fn law_7_a_repair_that_failed_or_was_not_verified_is_not_done() {
 fn a_failed_update_is_rolled_back_and_its_repairs_are_not_recorded() {
     for node in NODES {
         let update = Resize(0, memory(128 * MIB).over(&cpu(2085, 5000)));
-        let runs = run_with_fault_everywhere(&cgward(node), &[create(ordinary()), update], FaultKind::RuntimeFails);
+        let runs = run_with_fault_everywhere(
+            &cgward(node),
+            &[create(ordinary()), update],
+            FaultKind::RuntimeFails,
+        );
         assert!(runs.iter().all(|run| run.rollbacks == 1));
     }
 }

@@ -56,7 +56,7 @@ impl Node {
         let output = self.try_start(id, spec);
         assert!(output.stderr.is_empty(), "containerd would take this for the reply: {output:?}");
         let result: BootstrapResult = reply(&output);
-        assert_eq!((result.version, result.protocol.as_str()), (3, "ttrpc"));
+        assert_eq!((result.version, result.protocol.as_str()), (2, "ttrpc"));
         result.address
     }
 
@@ -203,6 +203,34 @@ fn delete_removes_the_container_with_the_saved_runtime() {
     assert_eq!(fs::read_to_string(runtime + ".call").unwrap(), expected);
 }
 
+#[test]
+fn delete_of_a_killed_shim_removes_the_containers_that_were_joined_to_it() {
+    let node = Node::new();
+    let runtime = node.runtime(r#"for id; do :; done; echo "$id" >>"$0.calls""#);
+    let socket = node.path("socket");
+    for (id, sandbox) in [("pod", ""), ("joined", "pod"), ("other", "another")] {
+        let bundle = node.bundle(id, "{}");
+        fs::write(bundle.join("options.json"), format!(r#"{{"binary_name":"{runtime}"}}"#))
+            .unwrap();
+        fs::write(bundle.join("sandbox"), sandbox).unwrap();
+    }
+    fs::write(node.path("pod/address"), format!("unix://{}", socket.display())).unwrap();
+    let deleted = || {
+        node.delete("pod");
+        let calls = fs::read_to_string(node.path("runtime.calls")).unwrap();
+        fs::remove_file(node.path("runtime.calls")).unwrap();
+        calls.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>()
+    };
+
+    let listener = UnixListener::bind(&socket).unwrap();
+    assert_eq!(deleted(), ["pod".to_owned()].into());
+    // Another test's child may hold the listener for a moment, so a plain file stands for a dead one.
+    drop(listener);
+    fs::remove_file(&socket).unwrap();
+    fs::write(&socket, "").unwrap();
+    assert_eq!(deleted(), ["joined".to_owned(), "pod".to_owned()].into());
+}
+
 /// Signals by their numbers on Linux: HUP, USR1, USR2, PIPE, ALRM, then TSTP to PWR, and the
 /// real-time ones that no C library keeps for itself.
 fn stray_signals() -> impl Iterator<Item = u32> {
@@ -265,6 +293,19 @@ fn info_passes_on_the_runtimes_features() {
     assert!(features.type_url.ends_with("/runtime-spec/1/features/Features"));
     assert_eq!(info("exit 1"), None);
     assert_eq!(info("echo usage"), None);
+}
+
+#[test]
+fn info_offers_no_user_namespaces_to_a_handler_that_cannot_start_them() {
+    let node = Node::new();
+    let runtime = node.runtime(r#"echo '{"linux":{"namespaces":["mount","user"]}}'"#);
+    fs::write(node.path("options.toml"), format!("BinaryName = '{runtime}'")).unwrap();
+    let path = node.path("options.toml").display().to_string();
+    // The generic options, with only their second field: the path of a file.
+    let value = [&[0x12, path.len() as u8], path.as_bytes()].concat();
+    let any = Any { type_url: "runtimeoptions.v1.Options".into(), value, ..Default::default() };
+    let info: RuntimeInfo = reply(&run(node.0.path(), &["-info"], &any.write_to_bytes().unwrap()));
+    assert_eq!(info.features.value, br#"{"linux":{"namespaces":["mount"]}}"#);
 }
 
 #[test]

@@ -86,7 +86,11 @@ impl PodGuard {
     ) -> Result<ContainerPlan, RuleRefusal> {
         let Some(node) = &guard.node else { return Ok(ContainerPlan::default()) };
         let precedent = *lock(&self.precedent);
-        guard.placement = place(&asked.cgroups_path, guard.handler, precedent, node, judge)?;
+        let (path, handler) = (&asked.cgroups_path, guard.handler);
+        guard.placement = match Placement::of_crun_only_path(path, handler, node) {
+            Some(placement) if guard.runtime_is_crun => placement,
+            _ => place(path, handler, precedent, node, judge)?,
+        };
         let resources = asked.resources.typed().unwrap_or_else(|error| {
             judge.unknown(Rule::Verify, &format!("cannot read linux.resources: {error}"));
             Default::default()

@@ -35,12 +35,9 @@ impl ContainerGuard {
         node: &Node,
         judge: &mut Judge,
     ) -> Result<(), RuleRefusal> {
-        if plan.edits.bandwidth.is_some() {
-            // The runtime was given another pair than the planned one, which is no fault of its
-            // own. If this write fails, the comparison below finds that.
-            let pair = plan.limits.iter().filter(|limit| limit.is_cpu_bandwidth());
-            write_all(&*self.host, pair.map(|limit| (&owned.cgroup, limit)));
-        }
+        // These are no fault of the runtime's. If a write fails, the comparison below finds that.
+        let ours = plan.limits.iter().filter(|limit| plan.is_written_by_shim(limit));
+        write_all(&*self.host, ours.map(|limit| (&owned.cgroup, limit)));
         let observer = Observer::without_bus(&*self.host, *node);
         let observe = || observer.observe_briefly(owned, Wanted::planned(plan.limits.clone()));
         let target = observe();

@@ -7,7 +7,7 @@ use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
 use cgward_policy::plan::ContainerPlan;
 use cgward_policy::rules::memory_shrink;
-use cgward_policy::spec::Resources;
+use cgward_policy::spec::{Resources, Spec};
 use cgward_policy::table::Role;
 use cgward_policy::value::Value;
 use cgward_policy::verdict::{Judge, Outcome, RuleRefusal};
@@ -128,18 +128,21 @@ impl ContainerGuard {
     ) -> Result<Option<PlannedUpdate>, RuleRefusal> {
         let read = Resources::parse(request).and_then(|sent| {
             let completed = sent.clone().completed_from(&earlier.asked.resources);
-            Ok((sent, completed.typed()?, completed))
+            let merged = completed.over(&earlier.asked.resources);
+            Ok((sent, completed.typed()?, merged.typed()?, merged))
         });
         let unreadable =
             |error: &_| judge.unknown(Rule::Verify, &format!("cannot read the update: {error}"));
-        let Ok((sent, typed, completed)) = read.inspect_err(unreadable) else { return Ok(None) };
+        let Ok((sent, typed, all, merged)) = read.inspect_err(unreadable) else { return Ok(None) };
 
         let ancestry = self.ancestry(&typed, node);
-        let plan = earlier.plan.for_update(&typed, self.context(node, &ancestry), judge)?;
+        let mut plan = earlier.plan.for_update(&typed, self.context(node, &ancestry), judge)?;
+        // An update can leave a file to the runtime, as a pids limit of zero does.
+        let still_asked = limit::limits(&all, node, &self.ancestry(&all, node));
+        plan.limits.retain(|limit| limit::find(&still_asked, &limit.name).is_some());
         let edited = (!plan.edits.is_empty())
             .then(|| serde_json::to_vec(&plan.edits.apply_to_resources(sent)).ok());
-        let mut asked = earlier.asked.clone();
-        asked.resources = completed.over(&asked.resources);
+        let asked = Spec { resources: merged, ..earlier.asked.clone() };
         Ok(Some(PlannedUpdate {
             next: Current { asked, plan },
             named: limit::limits(&typed, node, &ancestry),

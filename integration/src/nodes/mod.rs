@@ -14,6 +14,7 @@ pub static ALL: &[&Node] = &[
     &V1,
     &V2_252,
     &CONTAINERD_2,
+    &CONTAINERD_2_4,
     &kubelet::KUBELET,
     &cluster::CLUSTER,
     &unusual::NO_SYSTEMD,
@@ -81,6 +82,18 @@ pub const CONTAINERD_2: Node = Node {
         include_str!("../../guest/tools/wait-for-boot.sh")
     ),
     ..V2
+};
+
+pub const CONTAINERD_2_4: Node = Node {
+    name: "containerd-2.4",
+    about: "cgroup v2, systemd 257, containerd 2.4, runc 1.5 (Debian 13)",
+    programs: &[cache::CONTAINERD_2_4, cache::RUNC_1_5],
+    configure: &[
+        SYSTEM,
+        CONTAINERD,
+        "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
+    ],
+    ..CONTAINERD_2
 };
 
 pub fn named(name: &str) -> Result<&'static Node> {

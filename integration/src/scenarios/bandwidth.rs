@@ -106,9 +106,11 @@ fn rounding_above_the_pod(t: &Trial) -> Result<()> {
     pod.cgroup().write("cpu.cfs_quota_us", "41700")?;
     let app = pod.container().cpu(41_700, 100_000).run().is_the_fault_if("invalid argument")?;
     ensure_eq("the pod's pair", pod.cgroup().cpu()?, (41_700, 100_000))?;
-    let (quota, period) = app.cgroup()?.cpu()?;
-    ensure!(period == 100_000 && (40_700..=41_700).contains(&quota), "it got {quota}/{period}");
-    ensure_kept(&app, (quota, period))
+    let cgroup = app.cgroup()?;
+    ensure_eq("the container's pair", cgroup.cpu()?, (41_700, 100_000))?;
+    // The shake raises the pod's quota and the container's to 42%. The shim then writes its own back.
+    pod.shake()?;
+    wait_until("the pair is exact again", || Ok(cgroup.cpu()? == (41_700, 100_000)))
 }
 
 fn rescaled(t: &Trial) -> Result<()> {

@@ -81,7 +81,19 @@ impl Bundle {
 
     /// The same, with another runtime than runc.
     pub fn request_with_runtime(&self, binary: &str) -> Result<CreateTaskRequest> {
-        let options = Options { binary_name: binary.into(), ..Options::default() };
+        self.request_with(Options { binary_name: binary.into(), ..Options::default() })
+    }
+
+    /// The same, under the systemd driver.
+    pub fn request_with_systemd(&self, binary: &str) -> Result<CreateTaskRequest> {
+        self.request_with(Options {
+            binary_name: binary.into(),
+            systemd_cgroup: true,
+            ..Options::default()
+        })
+    }
+
+    fn request_with(&self, options: Options) -> Result<CreateTaskRequest> {
         let options = any("containerd.runc.v1.Options", options.write_to_bytes()?);
         Ok(CreateTaskRequest { options: Some(options).into(), ..self.request() })
     }

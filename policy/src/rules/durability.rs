@@ -4,6 +4,7 @@ use crate::bandwidth::Bandwidth;
 use crate::config::Rule;
 use crate::limit::Limit;
 use crate::node::{Node, Systemd};
+use crate::table::Role;
 use crate::unit::{Property, Rewrite, Setting, Unit};
 use crate::value::Value;
 use crate::verdict::{Fault, Judge, RuleRefusal};
@@ -83,6 +84,20 @@ pub fn initial_properties(
         .into_iter()
         .filter(|(name, _)| go_ahead && safe && !annotated.iter().any(|own| own == name))
         .collect()
+}
+
+/// From 1.4.4 and 1.5.2, runc turns `memory.oom.group` into `OOMPolicy=kill` on a new scope, which
+/// cannot be changed later. systemd would then stop the container for an OOM kill in a child cgroup.
+pub fn withheld_keys(limits: &[Limit], node: &Node, judge: &Judge) -> Vec<String> {
+    const SCOPE_OOM_POLICY_SINCE: u32 = 253;
+    let applies = node.systemd.at_least(SCOPE_OOM_POLICY_SINCE) && !node.rootless;
+    let keys = limits.iter().filter(|limit| {
+        limit.role == Role::OomGroup
+            && !limit.asks_nothing()
+            && applies
+            && judge.enforces(Rule::Durability)
+    });
+    keys.map(|limit| limit.name.clone()).collect()
 }
 
 pub fn describe<'a>(limits: impl IntoIterator<Item = &'a Limit>) -> String {

@@ -3,7 +3,7 @@
 use crate::Driver;
 use crate::config::Rule;
 use crate::node::{Node, Systemd};
-use crate::path::{Location, form_of, locate};
+use crate::path::{Location, crun_only_location, form_of, locate};
 use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +29,13 @@ impl Placement {
     /// Leaves everything to the runtime.
     pub fn unchecked(driver: Driver) -> Self {
         Self { driver, form: None, location: None, new_path: None }
+    }
+
+    /// For crun under the systemd driver, given a path that runc would refuse or read differently.
+    pub fn of_crun_only_path(path: &str, handler: Driver, node: &Node) -> Option<Self> {
+        let has_systemd = handler == Driver::Systemd && node.systemd != Systemd::Absent;
+        let location = crun_only_location(path, node.rootless).filter(|_| has_systemd)?;
+        Some(Self { form: Some(handler), location: Some(location), ..Self::unchecked(handler) })
     }
 
     pub fn unit(&self) -> Option<&str> {

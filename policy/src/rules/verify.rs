@@ -5,10 +5,10 @@ use oci_spec::runtime::LinuxResources;
 use crate::CgroupVersion;
 use crate::config::Rule;
 use crate::cpu_list::CpuList;
-use crate::limit::Limit;
+use crate::limit::{self, Limit};
 use crate::node::{Ancestry, Node};
 use crate::path::Location;
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, Role};
 use crate::value::{Format, Value};
 use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
@@ -62,7 +62,7 @@ pub fn values(
         })
         .collect();
     let sizes = resources.hugepage_limits().iter().flatten().map(|limit| limit.page_size());
-    let sizes = sizes.filter(|size| crate::limit::huge_page_bytes(size).is_none());
+    let sizes = sizes.filter(|size| limit::huge_page_bytes(size).is_none());
     unreadable.extend(sizes.map(|size| (true, format!("a huge page size is {}", quoted(size)))));
     match unreadable.into_iter().min() {
         Some((false, asked)) if !node.rootless => {
@@ -76,6 +76,17 @@ pub fn values(
         }
         None => Ok(()),
     }
+}
+
+/// Refuses a memory limit that the kernel rounds down to nothing. The runtime's first process would
+/// be killed, with an error that names no cause.
+pub fn can_start(limits: &[Limit], node: &Node, judge: &mut Judge) -> Result<(), RuleRefusal> {
+    if node.rootless || limit::number(limits, Role::MemoryLimit) != Some(0) {
+        return Ok(());
+    }
+    let asked = format!("the memory limit is less than one page, {} bytes", node.page_size);
+    let remedy = "raise it; in Kubernetes, 128m means 0.128 bytes and 128Mi means 128 MiB";
+    judge.fatal(Fault::new(Rule::Verify, asked, "no process can start in that", remedy))
 }
 
 const SUSPECT_RUNTIME: &str = "check the handler's BinaryName and the container's hooks";

@@ -35,12 +35,28 @@ fn what_runtimes_leave_out_is_given_at_creation_and_all_else_stays() {
     });
     let mut expected = spec.clone();
     expected["annotations"]["org.systemd.property.MemorySwapMax"] = json!("uint64 0");
-    assert_eq!(Bench::new(V2, 257).plan(&spec).unwrap().spec, expected);
+    assert_eq!(Bench::new(V2, 252).plan(&spec).unwrap().spec, expected);
     assert_eq!(
         Bench { config: "mode = 'audit'", ..Bench::new(V2, 257) }.plan(&spec).unwrap().spec,
         spec
     );
     assert_eq!(Bench::new(V2, 239).plan(&spec).unwrap().spec, spec);
+}
+
+#[test]
+fn the_runtime_is_not_given_the_key_that_it_would_turn_into_an_oom_policy() {
+    let given = |bench: Bench, value: &str| {
+        let planned = bench.create(json!({"unified": {"memory.oom.group": value}})).unwrap();
+        assert_eq!(planned.plan.files()["memory.oom.group"], value);
+        let is_given = planned.spec["linux"]["resources"]["unified"]["memory.oom.group"] == value;
+        assert_ne!(planned.plan.is_written_by_shim(&planned.plan.limits[0]), is_given);
+        is_given
+    };
+    assert!(!given(Bench::new(V2, 253), "1"));
+    assert!(given(Bench::new(V2, 253), "0"));
+    assert!(given(Bench::new(V2, 252), "1"));
+    assert!(given(Bench::new(V2, 253).cgroupfs(), "1"));
+    assert!(given(Bench { config: "mode = 'audit'", ..Bench::new(V2, 253) }, "1"));
 }
 
 #[test]
@@ -156,4 +172,17 @@ fn a_device_is_at_risk_unless_the_unit_lists_it() {
         "b 8:0 rw, c 195:0 rw"
     );
     assert_eq!(revoked(&usable, &allowed_by(&Unit::default(), &Terminals)), []);
+}
+
+#[test]
+fn a_memory_limit_under_one_page_is_refused() {
+    for bench in [Bench::new(V1, 252), Bench::new(V2, 257)] {
+        let create = |limit: i64| bench.create(json!({"memory": {"limit": limit}}));
+        for limit in [1, 4095] {
+            assert_refused(create(limit), "verify", &["less than one page", "4096"]);
+        }
+        for limit in [-1, 0, 4096] {
+            assert!(create(limit).is_ok(), "{limit}");
+        }
+    }
 }

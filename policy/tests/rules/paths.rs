@@ -1,7 +1,7 @@
 use cgward_policy::CgroupVersion::V2;
 use cgward_policy::Driver::{Cgroupfs, Systemd};
 use cgward_policy::node;
-use cgward_policy::path::{form_of, locate};
+use cgward_policy::path::{crun_only_location, form_of, locate};
 use cgward_policy::rules::placement::place;
 use proptest::prelude::*;
 use serde_json::json;
@@ -109,6 +109,14 @@ fn each_form_leads_where_runc_puts_it() {
             "{path}"
         );
     }
+}
+
+#[test]
+fn crun_reads_two_more_forms() {
+    let place = |path| crun_only_location(path, false).map(|location| location.path);
+    assert_eq!(place("a.slice:n").as_deref(), Some("/a.slice/n.scope"));
+    assert_eq!(place("a.slice:p:n.slice").as_deref(), Some("/a.slice/p-n.slice.scope"));
+    assert_eq!(["a.slice:p:n", "/a/b", "a.slice:../n"].map(place), [None, None, None]);
 }
 
 #[test]

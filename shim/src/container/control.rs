@@ -79,6 +79,10 @@ impl Container {
     /// killed may still have done its work, so after a failure this asks for the real status.
     async fn transition(&self, verb: &'static str, goal: &str, deadline: Deadline) -> Result<()> {
         let Err(error) = self.runtime.run_verb(verb, deadline).await else { return Ok(()) };
+        // When a poststart hook fails, runc sends SIGKILL, and the process is "running" until it dies.
+        if verb == "start" && error.is_logged_by_runtime {
+            return Err(error);
+        }
         match self.runtime.status(Deadline::for_cleanup()).await {
             Ok(status) if status == goal => {
                 log::warn!("{error}; yet {} is {goal}", self.id);

@@ -135,7 +135,8 @@ impl Container {
     /// call [`Self::force_delete`].
     pub(super) async fn spawn_init(&self, launch: Launch<'_>, deadline: Deadline) -> Result<Child> {
         let pid_file = self.bundle.init_pid_file();
-        let (child, streams) = self.spawn(&self.init, launch, &pid_file, deadline).await?;
+        let (child, streams) =
+            self.spawn(&self.id, &self.init, launch, &pid_file, deadline).await?;
         let is_restored = matches!(launch, Launch::Restore(_));
         if let Err(refusal) = Box::pin(self.guard.confirm(child.pid, is_restored)).await {
             let _ = reaper::send_signal(child.pid, libc::SIGKILL);

@@ -79,7 +79,9 @@ impl Container {
             return Err(Error::precondition(format_args!("container {} has exited", self.id)));
         }
         let live = LiveExec::new(&self.live_execs);
-        let (child, streams) = self.spawn_exec(exec_id, &process, deadline).await?;
+        process.set_failed_to_start(false);
+        let spawned = self.spawn_exec(exec_id, &process, deadline).await;
+        let (child, streams) = spawned.inspect_err(|_| process.set_failed_to_start(true))?;
         if let Some(exec) = lock(&self.execs).get_mut(exec_id) {
             exec.spec = Vec::new();
         }
@@ -120,7 +122,7 @@ impl Container {
         let process_file = self.bundle.file(&name);
         let pid_file = process_file.with_extension("pid");
         let launch = Launch::Exec { process_file: &process_file };
-        let spawned = self.spawn(process, launch, &pid_file, deadline).await;
+        let spawned = self.spawn(exec_id, process, launch, &pid_file, deadline).await;
         for file in [process_file, pid_file] {
             let _ = std::fs::remove_file(file);
         }

@@ -66,6 +66,12 @@ impl Container {
         self.init.state().pid.cast_unsigned()
     }
 
+    /// Its state in a few words, for the log.
+    pub fn describe(&self) -> String {
+        let (init, execs) = (self.init.state(), lock(&self.execs).len());
+        format!("{}, with process {} and {execs} execs", init.name(), init.pid)
+    }
+
     /// An empty `exec_id` names init.
     fn process(&self, exec_id: &str) -> Result<Arc<Process>> {
         if exec_id.is_empty() {

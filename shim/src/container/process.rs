@@ -29,6 +29,8 @@ pub struct State {
     /// The process is gone, though its exit may not have been published yet.
     pub is_reaped: bool,
     pub exit: Option<Exit>,
+    /// The last attempt to start it failed, so no exit is to be waited for.
+    pub has_failed_to_start: bool,
 }
 
 #[derive(Default)]
@@ -61,7 +63,13 @@ impl State {
 
 impl Process {
     pub fn new(stdio: Request) -> Self {
-        let state = State { status: Status::CREATED, pid: 0, is_reaped: false, exit: None };
+        let state = State {
+            status: Status::CREATED,
+            pid: 0,
+            is_reaped: false,
+            exit: None,
+            has_failed_to_start: false,
+        };
         Self {
             stdio,
             state: watch::Sender::new(state),
@@ -96,6 +104,10 @@ impl Process {
         });
     }
 
+    pub fn set_failed_to_start(&self, has_failed: bool) {
+        self.state.send_modify(|state| state.has_failed_to_start = has_failed);
+    }
+
     pub fn mark_reaped(&self) {
         self.state.send_modify(|state| state.is_reaped = true);
         if let Some(streams) = &lock(&self.streams).streams {
@@ -113,7 +125,8 @@ impl Process {
     }
 
     pub async fn stopped(&self) -> State {
-        let _ = self.state.subscribe().wait_for(|state| state.exit.is_some()).await;
+        let has_ended = |state: &State| state.exit.is_some() || state.has_failed_to_start;
+        let _ = self.state.subscribe().wait_for(has_ended).await;
         self.state()
     }
 

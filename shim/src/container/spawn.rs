@@ -13,9 +13,10 @@ use crate::runtime::Launch;
 use crate::stdio::{self, Owner, Streams};
 
 impl Container {
-    /// On failure, no process, pipe or logger is left.
+    /// `id` is the exec's, or for init the container's. On failure, no process, pipe or logger is left.
     pub(super) async fn spawn(
         &self,
+        id: &str,
         process: &Process,
         launch: Launch<'_>,
         pid_file: &Path,
@@ -24,7 +25,7 @@ impl Container {
         let options = self.runtime.options();
         let owner = Owner {
             namespace: &self.shared.namespace,
-            id: &self.id,
+            id,
             uid: options.io_uid,
             gid: options.io_gid,
             socket_directory: socket::directory_of(&self.shared.socket),

@@ -11,6 +11,7 @@ use cgward_guard::lifecycle::PodGuard;
 use cgward_host::LiveHost;
 use containerd_shim::StartOpts;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use tokio::signal::unix::{SignalKind, signal};
 use ttrpc::asynchronous::Server;
 
 use crate::container::Shared;
@@ -57,8 +58,15 @@ async fn serve(listener: UnixListener, socket: &Path, start: StartOpts) -> Resul
     let mut server = Server::new()
         .add_listener(listener.try_into().context("listen")?)
         .register_service(rpc::services(&service));
+    let mut state_requests = signal(SignalKind::user_defined1()).context("handle SIGUSR1")?;
     server.start().await.context("serve")?;
-    service.finished().await;
+    loop {
+        tokio::select! {
+            biased;
+            () = service.finished() => break,
+            _ = state_requests.recv() => service.log_state(),
+        }
+    }
     let _ = tokio::time::timeout(SHUTDOWN_REPLY_TIMEOUT, server.shutdown()).await;
     Ok(())
 }

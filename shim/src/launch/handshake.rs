@@ -11,8 +11,7 @@ use crate::error::{Error, Result};
 pub enum Handshake {
     /// containerd 1.6 takes only the address.
     Bare,
-    /// containerd 1.7 to 2.2 take JSON. The shim cannot tell them apart, and 1.7 rejects Task v3,
-    /// so all of them are offered v2.
+    /// containerd 1.7 to 2.2 take JSON.
     Json,
     /// 2.3 and later speak protobuf in both directions.
     Protobuf,
@@ -76,6 +75,8 @@ pub fn parse(
 }
 
 impl Handshake {
+    /// Every release is offered Task v2. With v3, containerd 2 watches only the sandbox's connection,
+    /// and so would not clean up the pod's other containers if the shim were killed.
     pub fn reply(self, address: &str) -> Vec<u8> {
         match self {
             Self::Bare => address.into(),
@@ -84,7 +85,7 @@ impl Handshake {
                 format!(r#"{{"version":2,"address":{address},"protocol":"ttrpc"}}"#).into()
             }
             Self::Protobuf => BootstrapResult {
-                version: 3,
+                version: 2,
                 address: address.into(),
                 protocol: "ttrpc".into(),
                 ..BootstrapResult::default()

@@ -6,6 +6,7 @@ use std::time::Duration;
 use containerd_shim_protos::types::introspection::{RuntimeInfo, RuntimeVersion};
 use protobuf::Message;
 use protobuf::well_known_types::any::Any;
+use serde_json::Value;
 
 use super::{VERSION, block_on, read_input, reply};
 use crate::deadline::Deadline;
@@ -27,6 +28,11 @@ pub fn run() -> Result<()> {
         block_on(async { runtime::features(&options, Deadline::after(RUNTIME_TIMEOUT)).await })
             .inspect_err(|error| log::warn!("{error}"))
             .ok()
+            .map(
+                |json| {
+                    if Options::are_generic(&given) { without_user_namespaces(json) } else { json }
+                },
+            )
             .map(|value| Any { type_url: FEATURES_TYPE.into(), value, ..Any::default() });
     let info = RuntimeInfo {
         name: RUNTIME_NAME.into(),
@@ -36,4 +42,14 @@ pub fn run() -> Result<()> {
         ..RuntimeInfo::default()
     };
     reply(&info.write_to_bytes().context("encode the reply")?)
+}
+
+/// containerd cannot start a container in a user namespace unless its handler has runc's own type of
+/// options. So with any other, the kubelet must not be told that it can.
+fn without_user_namespaces(json: Vec<u8>) -> Vec<u8> {
+    let Ok(mut features) = serde_json::from_slice::<Value>(&json) else { return json };
+    if let Some(Value::Array(namespaces)) = features.pointer_mut("/linux/namespaces") {
+        namespaces.retain(|name| name != "user");
+    }
+    features.to_string().into_bytes()
 }

@@ -27,15 +27,17 @@ pub fn claim(socket: &Path) -> io::Result<Option<UnixListener>> {
     Ok(Some(listener))
 }
 
-/// Removes the socket of a shim that was killed.
-pub fn remove_if_dead(socket: &Path) -> io::Result<()> {
-    if socket.exists() {
-        let _exclusive = lock_directory(socket)?;
-        if !has_listener(socket)? {
-            remove(socket);
-        }
+/// Removes the socket if its shim was killed, and says whether it was.
+pub fn remove_if_dead(socket: &Path) -> io::Result<bool> {
+    if !socket.exists() {
+        return Ok(false);
     }
-    Ok(())
+    let _exclusive = lock_directory(socket)?;
+    let is_dead = socket.exists() && !has_listener(socket)?;
+    if is_dead {
+        remove(socket);
+    }
+    Ok(is_dead)
 }
 
 pub fn remove(socket: &Path) {

@@ -6,7 +6,8 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_SET_FD, LOOP_SET_STATUS64, loop_info64,
+    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_SET_DIRECT_IO, LOOP_SET_FD,
+    LOOP_SET_STATUS64, loop_info64,
 };
 use nix::errno::Errno;
 
@@ -19,7 +20,7 @@ pub struct LoopDevice {
     _open: File,
 }
 
-pub fn attach(backing: &Path, is_read_only: bool) -> io::Result<LoopDevice> {
+pub fn attach(backing: &Path, is_read_only: bool, is_direct_io: bool) -> io::Result<LoopDevice> {
     let open = |path: &Path| File::options().read(true).write(!is_read_only).open(path);
     let backing = open(backing)?;
     let control = File::open("/dev/loop-control")?;
@@ -39,6 +40,9 @@ pub fn attach(backing: &Path, is_read_only: bool) -> io::Result<LoopDevice> {
         Errno::result(set).inspect_err(|_| {
             let _ = request(&device, LOOP_CLR_FD, 0);
         })?;
+        if is_direct_io {
+            request(&device, LOOP_SET_DIRECT_IO, 1)?;
+        }
         return Ok(LoopDevice { path, _open: device });
     }
     Err(Errno::EBUSY.into())

@@ -82,7 +82,13 @@ fn mount_now(mount: &Mount, target: &Path, bundle: &Path) -> Result<()> {
     let flags = options.flags;
     let device = options
         .is_loop
-        .then(|| loop_device::attach(mount.source.as_ref(), flags.contains(MsFlags::MS_RDONLY)))
+        .then(|| {
+            loop_device::attach(
+                mount.source.as_ref(),
+                flags.contains(MsFlags::MS_RDONLY),
+                options.is_direct_io,
+            )
+        })
         .transpose()
         .with_context(|| format!("attach {} to a loop device", mount.source))?;
     let source = device.as_ref().map_or(mount.source.as_str(), |device| &device.path);

@@ -37,6 +37,8 @@ pub struct MountOptions {
     pub flags: MsFlags,
     pub propagation: Option<MsFlags>,
     pub is_loop: bool,
+    /// For the loop device, which then bypasses the page cache of its backing file.
+    pub is_direct_io: bool,
     /// As written to `/proc/PID/uid_map` and `gid_map`.
     pub id_maps: Option<[String; 2]>,
     /// An overlay's lower layers, still escaped. An empty one marks the start of data-only layers.
@@ -51,6 +53,7 @@ impl MountOptions {
             flags: MsFlags::empty(),
             propagation: None,
             is_loop: false,
+            is_direct_io: false,
             id_maps: None,
             layers: Vec::new(),
             rest: Vec::new(),
@@ -77,6 +80,8 @@ impl MountOptions {
         if word.is_empty() || word == "defaults" {
         } else if word == "loop" {
             self.is_loop = true;
+        } else if word == "direct-io" {
+            self.is_direct_io = true;
         } else if let Some((flag, set, _)) = FLAGS.iter().find(|row| row.1 == word || row.2 == word)
         {
             self.flags.set(*flag, *set == word);
@@ -174,10 +179,11 @@ mod tests {
     #[test]
     fn flags_are_told_from_data_and_the_last_one_wins() {
         let options =
-            parse(&["rbind", "ro", "nodev", "dev", "rslave", "index=off", "loop"]).unwrap();
+            parse(&["rbind", "ro", "nodev", "dev", "rslave", "index=off", "loop", "direct-io"])
+                .unwrap();
         assert_eq!(options.flags, MsFlags::MS_BIND | MsFlags::MS_REC | MsFlags::MS_RDONLY);
         assert_eq!(options.propagation, Some(MsFlags::MS_SLAVE | MsFlags::MS_REC));
-        assert!(options.is_loop);
+        assert!(options.is_loop && options.is_direct_io);
         assert_eq!(options.data(4096), Ok(("index=off".into(), None)));
     }
 

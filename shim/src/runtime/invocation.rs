@@ -4,11 +4,14 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
 
 use super::failure;
 use crate::deadline::Deadline;
@@ -51,6 +54,13 @@ impl Invocation {
     /// Adds an option, unless its value is empty.
     pub fn option(&mut self, name: &str, value: impl AsRef<OsStr>) -> &mut Self {
         if value.as_ref().is_empty() { self } else { self.arg(name).arg(value) }
+    }
+
+    /// Has the kernel kill the runtime if the shim dies. It could otherwise hang for ever, or create a
+    /// container after `delete` has looked for it. The container does not inherit this.
+    pub fn end_with_shim(&mut self) {
+        // SAFETY: prctl is a plain system call, which is safe between fork and exec.
+        unsafe { self.command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
     }
 
     pub fn log_to(&mut self, path: PathBuf) {
@@ -121,10 +131,14 @@ impl Invocation {
             let start = start.max(file.metadata().ok()?.len().saturating_sub(ERROR_OUTPUT_LIMIT));
             failure::in_log(&read_from(&file, start, ERROR_OUTPUT_LIMIT).ok()?)
         });
+        let is_logged_by_runtime = logged.is_some();
         let reason = logged
             .or_else(|| failure::in_output(&read_from(errors?, 0, ERROR_OUTPUT_LIMIT).ok()?))
             .unwrap_or_else(|| format!("{program} ended with status {status} and gave no reason"));
-        Err(Error::failed(format_args!("{what} failed: {reason}")))
+        Err(Error {
+            is_logged_by_runtime,
+            ..Error::failed(format_args!("{what} failed: {reason}"))
+        })
     }
 }
 

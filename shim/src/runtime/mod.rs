@@ -4,9 +4,12 @@ mod binary;
 pub mod failure;
 mod invocation;
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use containerd_shim_protos::shim::oci::CheckpointOptions;
+use protobuf::UnknownValueRef;
 
 pub use self::binary::is_crun;
 use self::invocation::Invocation;
@@ -75,6 +78,10 @@ impl Runtime {
         // runc does nothing at all if it cannot open its log.
         if self.bundle.path().is_dir() {
             invocation.log_to(self.bundle.file("log.json"));
+        }
+        // A removal is worth finishing even if the shim is killed.
+        if verb != "delete" {
+            invocation.end_with_shim();
         }
         invocation.flag("--systemd-cgroup", self.options.systemd_cgroup).arg(verb);
         invocation
@@ -188,6 +195,7 @@ impl Runtime {
         invocation
             .option("--image-path", image)
             .option("--work-path", work)
+            .option("--parent-path", parent_path(options))
             .option("--manage-cgroups-mode", &options.cgroups_mode)
             .flag("--leave-running", !options.exit)
             .flag("--tcp-established", options.open_tcp)
@@ -216,6 +224,30 @@ pub(crate) async fn features(options: &Options, deadline: Deadline) -> Result<Ve
     Ok(json)
 }
 
+/// The earlier checkpoint that this one adds to. containerd 2.4 sends it in a field that
+/// containerd-shim-protos does not have.
+fn parent_path(options: &CheckpointOptions) -> &OsStr {
+    const FIELD_NUMBER: u32 = 10;
+    match options.special_fields.unknown_fields().get(FIELD_NUMBER) {
+        Some(UnknownValueRef::LengthDelimited(path)) => OsStr::from_bytes(path),
+        _ => OsStr::new(""),
+    }
+}
+
 fn ignore_absence(error: Error) -> Result<()> {
     if failure::means_absent(&error.message) { Ok(()) } else { Err(error) }
+}
+
+#[cfg(test)]
+mod tests {
+    use protobuf::Message;
+
+    use super::*;
+
+    #[test]
+    fn a_checkpoints_parent_is_read_from_its_field() {
+        let options = CheckpointOptions::parse_from_bytes(b"\x08\x01\x52\x04../1").unwrap();
+        assert_eq!(parent_path(&options), "../1");
+        assert_eq!(parent_path(&CheckpointOptions::default()), "");
+    }
 }

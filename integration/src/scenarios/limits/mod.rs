@@ -7,4 +7,5 @@ mod every_resource;
 pub mod memory_shrink;
 pub mod oom;
 pub mod random;
+pub mod runtimes;
 pub mod snapshot;

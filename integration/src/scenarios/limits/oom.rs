@@ -7,7 +7,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("oom/cgroup-gone", cgroup_gone).on(&["v2"]).long_on(&["v1"]),
     Scenario::fault("oom/no-kernel-log", no_kernel_log).long_on(&["v2", "v1"]),
     Scenario::single("oom/plain-sigkill", plain_sigkill).long_on(&["v2", "v1", "containerd-2"]),
-    Scenario::single("oom/child-cgroup", child_cgroup).long_on(&["v2", "v1"]),
+    Scenario::fault("oom/child-cgroup", child_cgroup)
+        .long_on(&["containerd-2.4", "v2", "v1"])
+        .no_fault_on(&["v2", "v1"]),
     Scenario::single("oom/whose-limit", whose_limit).long_on(&["v2", "v1"]),
 ];
 
@@ -108,11 +110,16 @@ fn plain_sigkill(t: &Trial) -> Result<()> {
     ensure_eq("containerd's warnings", unanswered.as_str(), "")
 }
 
+/// runc 1.5 has systemd stop a scope for any OOM kill in it, if `memory.oom.group` is asked for.
 fn child_cgroup(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let unified = if t.node.cgroup_v2 { json!({"memory.oom.group": "1"}) } else { json!({}) };
     let app = pod.container().memory(200 * MIB).resources(json!({"unified": unified})).run()?;
     pod.shake()?;
+    if t.node.cgroup_v2 && !t.is_stock() {
+        let cgroup = app.cgroup()?;
+        wait_until("memory.oom.group is kept", || Ok(cgroup.read("memory.oom.group")? == "1"))?;
+    }
     let script = r#"cd "$1"; mkdir main child
         if [ -e memory.max ]; then
             echo "$2" >main/cgroup.procs; echo +memory >cgroup.subtree_control; echo 10M >child/memory.max
@@ -128,8 +135,8 @@ fn child_cgroup(t: &Trial) -> Result<()> {
     )?;
     // Anything that systemd means to do about it is done by the time it has reloaded.
     pod.shake()?;
-    ensure!(app.is_running()?, "the container has ended");
-    ensure_eq("the scope", app.unit_property("ActiveState")?.as_str(), "active")
+    let state = (app.is_running()?, app.unit_property("ActiveState")?);
+    ensure_eq("whether it runs, and its scope", state, (true, "active".into())).is_the_fault()
 }
 
 fn whose_limit(t: &Trial) -> Result<()> {

@@ -6,7 +6,18 @@ use super::{SLEEP, ensure_fails};
 use crate::prelude::*;
 use crate::task::{Bundle, Tasks, any, exec_request};
 
-pub const SCENARIOS: &[Scenario] = &[Scenario::single("bad-input/requests", requests).on(&["v2"])];
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::single("bad-input/requests", requests).on(&["v2"]),
+    Scenario::fault("bad-input/under-a-page", under_a_page).long_on(&["v2", "v1"]),
+];
+
+fn under_a_page(t: &Trial) -> Result<()> {
+    let pod = t.pod().run()?;
+    let app = pod.container().memory(1).create()?;
+    ensure_refused(app.start(), "verify", &["less than one page", "128Mi"])
+        .is_the_fault_if("no refusal")?;
+    t.ensure_nothing_left_of(&app.id)
+}
 
 fn requests(t: &Trial) -> Result<()> {
     let (good, bad) = (Bundle::new(t, "good", SLEEP)?, Bundle::new(t, "malformed", "exit 3")?);

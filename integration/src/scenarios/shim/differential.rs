@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use containerd_shim_protos::api::CreateTaskRequest;
+use containerd_shim_protos::api::{CreateTaskRequest, ExecProcessRequest};
 use containerd_shim_protos::protobuf::reflect::{ReflectFieldRef, ReflectValueRef};
 use containerd_shim_protos::protobuf::{Message, MessageDyn};
 use containerd_shim_protos::{cgroups, cgroups_v2};
@@ -13,7 +13,11 @@ use crate::prelude::*;
 use crate::task::{Answer, Bundle, EventLog, Tasks, exec_request};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("differential/calls", calls).on(&["v2"]).long_on(&["v1", "containerd-2"]),
+    Scenario::single("differential/calls", calls).on(&["v2"]).long_on(&[
+        "v1",
+        "containerd-2",
+        "containerd-2.4",
+    ]),
     Scenario::single("differential/metrics", metrics).on(&["v1", "containerd-2"]).long_on(&["v2"]),
 ];
 
@@ -74,6 +78,9 @@ fn converse(t: &Trial, shim: Shim, events: &EventLog) -> Result<Transcript> {
     before_it_runs(&tasks, &bundle, &mut log);
     wait_for_file(t, &bundle.file("output"), "ready")?;
     with_execs(shim, &tasks, events, &bundle.id, &mut log)?;
+    log.add("the id that an exec's logger is given", Ok(id_for_logger(t, &tasks, &bundle)?));
+    exit_of(shim, &tasks, events, &bundle.id, "logged")?;
+    tasks.delete(&bundle.id, "logged")?;
     while_it_runs(&tasks, &bundle.id, &mut log);
     log.add("kill", tasks.kill(&bundle.id, "", 15, false));
     log.add("exit", Ok(exit_of(shim, &tasks, events, &bundle.id, "")?));
@@ -144,8 +151,23 @@ fn with_execs(
     missing.spec.mut_or_insert_default().value = br#"{"args":["/none"],"cwd":"/"}"#.into();
     log.add("exec of no program", tasks.add_exec(&missing));
     log.add("start of no program", tasks.start(id, "missing"));
+    log.add("wait for an exec that never ran", tasks.wait(id, "missing"));
     log.add("delete of an exec that never ran", tasks.delete(id, "missing"));
     Ok(())
+}
+
+fn id_for_logger(t: &Trial, tasks: &Tasks, bundle: &Bundle) -> Result<String> {
+    let logger = bundle.file("logger");
+    let script = "#!/bin/sh\necho $CONTAINER_ID >$0.id; echo >&5; exec 5>&- /bin/cat <&3";
+    t.write_program(&logger, script)?;
+    let (stdout, stderr) = (format!("binary://{logger}"), format!("binary://{logger}"));
+    tasks.add_exec(&ExecProcessRequest {
+        stdout,
+        stderr,
+        ..exec_request(&bundle.id, "logged", "true")
+    })?;
+    tasks.start(&bundle.id, "logged")?;
+    t.read(logger + ".id")
 }
 
 fn while_it_runs(tasks: &Tasks, id: &str, log: &mut Transcript) {

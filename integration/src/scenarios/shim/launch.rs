@@ -7,7 +7,9 @@ use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("launch/options", options).long_on(&["v2", "v1", "containerd-2"]),
-    Scenario::single("launch/features", features).on(&["containerd-2"]),
+    Scenario::single("launch/features", features)
+        .on(&["containerd-2"])
+        .long_on(&["containerd-2.4"]),
     Scenario::single("launch/footprint", footprint).on(&["v2"]),
 ];
 

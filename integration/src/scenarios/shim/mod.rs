@@ -3,6 +3,7 @@
 pub mod bad_input;
 pub mod checkpoint;
 pub mod differential;
+pub mod endings;
 pub mod launch;
 pub mod namespaces;
 pub mod outages;

@@ -12,9 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v2", "v1", "containerd-2"])
         .no_fault_on(&["v2", "containerd-2"]),
     Scenario::regression("restarts/containerd-upgraded", containerd_upgraded).long_on(&["v2"]),
-    Scenario::fault("restarts/shim-killed", shim_killed)
-        .on(&["containerd-2"])
-        .long_on(&["v2", "v1"]),
+    Scenario::fault("restarts/shim-killed", shim_killed).long_on(&["containerd-2", "v2", "v1"]),
     Scenario::single("restarts/binary-replaced", binary_replaced).long_on(&["v2", "containerd-2"]),
 ];
 

@@ -2,7 +2,7 @@
 
 use containerd_shim_protos::api::{CreateTaskRequest, Mount};
 
-use super::ensure_fails;
+use super::{SLEEP, ensure_fails};
 use crate::prelude::*;
 use crate::task::{Bundle, Tasks, mount};
 
@@ -56,6 +56,12 @@ fn kinds(t: &Trial) -> Result<()> {
     check("loop", "grep -c '^/dev/loop' /proc/mounts", "1", &|_| {
         vec![mount("ext4", "/var/lib/image", &["loop"])]
     })?;
+    wait_until("the first loop device is free", || Ok(t.sh("losetup --list")?.is_empty()))?;
+    let direct = Bundle::new(t, "direct-io", SLEEP)?;
+    let rootfs = vec![mount("ext4", "/var/lib/image", &["loop", "direct-io"])];
+    tasks.run(&CreateTaskRequest { rootfs, ..direct.request() })?;
+    ensure_eq("direct I/O", t.sh("losetup --list --noheadings --raw --output DIO")?.as_str(), "1")?;
+    tasks.destroy(&direct.id)?;
     wait_until("the loop device is free", || Ok(t.sh("losetup --list")?.is_empty()))?;
 
     t.write_program("/usr/local/bin/mount.fuse3", FUSE_HELPER)?;
