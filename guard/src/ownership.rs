@@ -8,7 +8,7 @@ use cgward_host::cgroup::Cgroup;
 use cgward_policy::limit::Limit;
 use cgward_policy::path::Location;
 
-/// Where crun puts the process and its limits, below the scope: on v2, and in newer releases on v1.
+/// Where crun puts the process and its limits, below the scope.
 const CRUN_SUBGROUP: &str = "/container";
 
 /// The cgroup that carries a target's limits.

@@ -173,7 +173,7 @@ mod tests {
         let without_a_reload = [9; 4].map(|reloads| backoff.decide("a", &reset, &[], reloads));
         assert_eq!(without_a_reload, [ALL, ALL, ALL, NothingToRepair]);
 
-        let rare = |step| target(&[CONTESTED], now + step * 25 * MINUTE);
+        let rare = |step: u32| target(&[CONTESTED], now + step * 25 * MINUTE);
         assert!((0..10).all(|step| backoff.decide("b", &rare(step), &[], 9) == ALL));
     }
 }

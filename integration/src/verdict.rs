@@ -52,7 +52,7 @@ mod tests {
     #[test]
     fn the_stock_shim_must_fail_the_marked_check() {
         assert_eq!(on_stock(failure().is_the_fault()), Passed);
-        assert_eq!(on_stock(Ok(()).is_the_fault()), Failed);
+        assert_eq!(on_stock(anyhow::Ok(()).is_the_fault()), Failed);
         assert_eq!(on_stock(failure()), Failed);
     }
 

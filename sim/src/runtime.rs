@@ -11,9 +11,9 @@ use crate::systemd::{PERIOD, Properties, QUOTA, Systemd, property_of};
 pub enum Runtime {
     /// Writes the exact quota, and remembers only its last update.
     Runc11,
-    /// Rounds the quota up in the file too, and remembers every update.
+    /// Rounds the quota up in the file too, and remembers more than its last update.
     Runc14,
-    /// Keeps the limits in a sub-cgroup on v2, and remembers nothing.
+    /// Keeps the limits in a sub-cgroup of the scope, and remembers nothing.
     Crun,
 }
 
@@ -106,8 +106,8 @@ pub struct RuntimeState {
 
 impl RuntimeState {
     /// The cgroup that has the limits and the process.
-    pub fn cgroup(&self, is_v2: bool) -> String {
-        let is_nested = self.runtime == Runtime::Crun && self.has_unit && is_v2;
+    pub fn cgroup(&self) -> String {
+        let is_nested = self.runtime == Runtime::Crun && self.has_unit;
         format!("{}{}", self.path, if is_nested { "/container" } else { "" })
     }
 
@@ -122,7 +122,7 @@ impl RuntimeState {
         if self.has_unit {
             systemd.start(kernel, &self.path, annotated);
         }
-        kernel.create(&self.cgroup(kernel.is_v2));
+        kernel.create(&self.cgroup());
         self.update(kernel, systemd, request, None)
     }
 
@@ -136,20 +136,22 @@ impl RuntimeState {
     ) -> io::Result<()> {
         let mut request = request.clone();
         if self.runtime == Runtime::Runc14 {
-            // It keeps every field, and replaces the `unified` keys as a whole.
+            // It replaces the CPU pair and the `unified` keys as a whole, and keeps every other field.
             let mut earlier = self.remembered.clone();
-            earlier.0.retain(|knob, _| !UNIFIED.contains(knob));
+            earlier.0.retain(|knob, _| matches!(knob, Knob::Weight | Knob::Memory | Knob::Swap));
             request = request.over(&earlier);
         }
         let mut values = request.file_values(kernel.is_v2, self.runtime == Runtime::Runc14);
         if self.has_unit {
-            let properties = self.properties(&values, kernel.is_v2, systemd.version);
+            let properties = self.properties(&request, &values, kernel.is_v2, systemd.version);
             systemd.set_properties(kernel, &self.path, &properties);
             systemd.run_queue(kernel);
             if let (Some(&rate), Runtime::Runc14) = (properties.get(QUOTA), self.runtime)
                 && rate != MAX
             {
-                values.insert(Knob::Quota, rate * values[&Knob::Period] / 1_000_000);
+                let rounded = rate * values[&Knob::Period] / 1_000_000;
+ values.insert(Knob::Quota, rounded);
+ request.0.insert(Knob::Quota, rounded);
             }
         }
         self.write_files(kernel, &values, fails_after)?;
@@ -157,21 +159,19 @@ impl RuntimeState {
         Ok(())
     }
 
-    fn properties(&self, values: &Values, is_v2: bool, systemd: u32) -> Properties {
-        // The lab's older node has crun 1.8, and its newer one 1.21.
-        let is_old_crun = self.runtime == Runtime::Crun && systemd < 257;
-        let is_sent = |knob, value| match (knob, self.runtime) {
-            (Knob::Quota | Knob::Period, _) => false,
-            (Knob::Swap | Knob::High, Runtime::Crun) => !is_old_crun,
-            (Knob::Pids, Runtime::Crun) => false,
-            (Knob::Swap, _) => value != 0,
-            _ => true,
-        };
-        let sent = values.iter().filter(|&(&knob, &value)| is_sent(knob, value));
-        let mut properties: Properties =
-            sent.filter_map(|(&knob, &value)| Some((property_of(knob, is_v2)?, value))).collect();
-        if let (Some(&quota), Some(&period)) = (values.get(&Knob::Quota), values.get(&Knob::Period))
-        {
+    fn properties(&self, request: &Request, values: &Values, is_v2: bool, systemd: u32) -> Properties {
+        let mut sent = values.clone();
+        match self.runtime {
+            // The lab's older nodes have crun 1.8, and its newer ones 1.21.
+            Runtime::Crun if systemd < 257 => sent.retain(|&knob, _| knob == Knob::Weight),
+            // It passes on the total of memory and swap as the swap limit.
+            Runtime::Crun => sent.extend(request.get(Knob::Swap).map(|total| (Knob::Swap, total))),
+            _ => sent.retain(|&knob, &mut value| (knob, value) != (Knob::Swap, 0)),
+        }
+        let pair = sent.remove(&Knob::Quota).zip(sent.remove(&Knob::Period));
+        let named = sent.iter().filter_map(|(&knob, &value)| Some((property_of(knob, is_v2)?, value)));
+        let mut properties: Properties = named.collect();
+        if let Some((quota, period)) = pair {
             let rounded = || (quota * 1_000_000 / period).next_multiple_of(10_000);
             properties
                 .extend([(QUOTA, if quota == MAX { MAX } else { rounded() }), (PERIOD, period)]);
@@ -185,7 +185,7 @@ impl RuntimeState {
         values: &Values,
         fails_after: Option<usize>,
     ) -> io::Result<()> {
-        let path = self.cgroup(kernel.is_v2);
+        let path = self.cgroup();
         // v1 checks each of these against the other, so a refused one is tried again second.
         let groups: [&[Knob]; 6] = [
             &[Knob::Memory, Knob::Swap],

@@ -74,7 +74,7 @@ impl World {
 
     /// The cgroup with a container's limits.
     pub fn cgroup_of(&self, container: &Container) -> String {
-        container.state.cgroup(self.kernel.is_v2)
+        container.state.cgroup()
     }
 
     /// Lets the other processes run, as they do whenever cgward waits.

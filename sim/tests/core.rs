@@ -35,6 +35,7 @@ fn a_target_need_not_be_a_container() {
     let mut node = node(NodeKind::V2Systemd257);
     node.take(&Step::SetProperty(Place::Pod, Knob::Memory, 1 << 20), None).unwrap();
     node.take(&Step::Reload, None).unwrap();
+    node.take(&Step::WriteFile(Place::Pod, Knob::Quota, 41_700), None).unwrap();
     let (host, neighbour) = (node.host(), node.files(Place::Neighbour));
     let location = Location { path: POD.to_owned(), unit: Some(SLICE.to_owned()) };
     let pod = OwnedCgroup::named(host, &location).unwrap();

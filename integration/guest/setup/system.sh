@@ -14,6 +14,15 @@ for unit in apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub
     ln -sf /dev/null "/etc/systemd/system/$unit"
 done
 
+# Under emulation, these take half the time of each reload, and a node needs none of them.
+mkdir -p /etc/systemd/system-generators
+for generator in /lib/systemd/system-generators/*; do
+    case $generator in
+    *fstab*) ;;
+    *) ln -s /dev/null "/etc/systemd/system-generators/${generator##*/}" ;;
+    esac
+done
+
 # Without default dependencies, the agent still answers while the node shuts down.
 cat >/etc/systemd/system/lab-agent.service <<'UNIT'
 [Unit]

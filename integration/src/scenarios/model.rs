@@ -31,7 +31,8 @@ fn replay_part(t: &Trial, part: u64) -> Result<()> {
     let tasks_max = t.sh("systemctl show --value --property DefaultTasksMax")?.parse()?;
     let neighbour = t.pod().cpu(NEIGHBOUR_MILLICORES.cast_signed() * 100, 100_000).prepare()?;
     let (mut files, mut disagreements) = (0, 0);
-    for number in part * SEQUENCES_IN_A_PART..(part + 1) * SEQUENCES_IN_A_PART {
+    let numbers = chosen_sequences(part)?;
+    for &number in &numbers {
         let sequence = for_replay(node, 1000 * node as u64 + number);
         match replay(t, &sequence, &neighbour, tasks_max) {
             Ok(compared) => files += compared,
@@ -41,9 +42,18 @@ fn replay_part(t: &Trial, part: u64) -> Result<()> {
             }
         }
     }
-    ensure!(disagreements == 0, "{disagreements} of {SEQUENCES_IN_A_PART} sequences disagree");
-    t.note(format!("{SEQUENCES_IN_A_PART} sequences agree, in {files} readings of a file"));
+    ensure!(disagreements == 0, "{disagreements} of the sequences {numbers:?} disagree");
+    t.note(format!("the sequences {numbers:?} agree, in {files} readings of a file"));
     Ok(())
+}
+
+/// Those of the part, unless `CGWARD_LAB_SEQUENCES` lists others, as in `3,17`.
+fn chosen_sequences(part: u64) -> Result<Vec<u64>> {
+    let Ok(list) = std::env::var("CGWARD_LAB_SEQUENCES") else {
+        return Ok((part * SEQUENCES_IN_A_PART..(part + 1) * SEQUENCES_IN_A_PART).collect());
+    };
+    let numbers = list.split(',').map(str::parse).collect::<Result<_, _>>();
+    numbers.with_context(|| format!("CGWARD_LAB_SEQUENCES is {list:?}, and must be numbers such as 3,17"))
 }
 
 /// Returns how many files it compared.
