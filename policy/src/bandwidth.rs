@@ -80,14 +80,15 @@ impl Bandwidth {
         gap <= wide(self.period, other.period) / 100
     }
 
-    /// Whether a rounding for systemd's sake can have made this pair of `asked`.
+    /// Whether a rounding for systemd's sake can have made this pair of `asked`. None gives less.
     pub fn is_rounding_of(self, asked: Self) -> bool {
         if !self.is_limited() || !asked.is_limited() {
             return self.is_limited() == asked.is_limited();
         }
         let (rate, asked_rate) = (self.over(SECOND).quota, asked.over(SECOND).quota);
         let is_whole_percent = self.rounded_up(PERCENT) == Some(self);
-        self.is_near(asked) && (is_whole_percent || rate.abs_diff(asked_rate) <= PERCENT / 100)
+        let is_close = is_whole_percent || rate.abs_diff(asked_rate) <= PERCENT / 100;
+ self.is_near(asked) && is_close && !asked.exceeds(self)
     }
 
     /// The legal pair with the same share: exactly where one exists, else rounded up to a whole µs.

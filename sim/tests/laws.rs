@@ -135,6 +135,13 @@ fn law_4_a_resize_stays_however_it_arrived() {
 }
 
 #[test]
+fn law_4_a_resize_by_less_than_a_percent_is_not_taken_for_a_rounding() {
+    let setup = Setup { runtime: Runtime::Runc14, ..cgward(V2Systemd252) };
+    let steps = [create(cpu(2500, 100_000)), UpdateRuntime(0, cpu(1500, 100_000)), Fix(0)];
+    assert_eq!(file(&node_after(setup, &steps), "cpu.max"), "2000 100000");
+}
+
+#[test]
 fn law_4_a_resize_in_the_middle_of_a_repair_stays() {
     for node in NODES {
         let steps = [create(ordinary()), tamper(), Fix(0)];
