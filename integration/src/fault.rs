@@ -18,6 +18,7 @@ impl fmt::Display for FaultShown {
 
 impl std::error::Error for FaultShown {}
 
+#[expect(clippy::wrong_self_convention, reason = "the names state a claim, and ask no question")]
 pub trait FaultCheck<T>: Sized {
     /// Marks a call that could also fail for other reasons. Its error is the fault only if the
     /// message contains `symptom`.

@@ -88,7 +88,7 @@ impl Bandwidth {
         let (rate, asked_rate) = (self.over(SECOND).quota, asked.over(SECOND).quota);
         let is_whole_percent = self.rounded_up(PERCENT) == Some(self);
         let is_close = is_whole_percent || rate.abs_diff(asked_rate) <= PERCENT / 100;
- self.is_near(asked) && is_close && !asked.exceeds(self)
+        self.is_near(asked) && is_close && !asked.exceeds(self)
     }
 
     /// The legal pair with the same share: exactly where one exists, else rounded up to a whole µs.

@@ -257,10 +257,19 @@ impl<'a> Comparison<'a> {
             return changes.then(|| Problem::DropIn(path.to_owned()));
         }
         let property = held.file.property_name();
-        let follows_what_was_asked = property.is_some_and(|property| {
-            wanted.properties.iter().any(|name| name == property)
-                || wanted.limits.iter().any(|asked| asked.file.property_name() == Some(property))
-        });
+        let asked_siblings = || {
+            let asked = wanted.limits.iter();
+            asked.filter(|asked| property.is_some() && asked.file.property_name() == property)
+        };
+        if changes {
+            // If an asked file with the same property is reset too, its repair settles both.
+            let is_reset = asked_siblings()
+                .filter_map(|asked| limit::find(&snapshot.kernel, &asked.name))
+                .any(|file| snapshot.after_reload(file) != AfterReload::Holds(file.value.clone()));
+            return Some(if is_reset { Problem::ReloadChanges } else { Problem::Unasked });
+        }
+        let follows_what_was_asked = asked_siblings().next().is_some()
+            || wanted.properties.iter().any(|name| Some(name.as_str()) == property);
         let unit_value = |unit: &Unit| match unit.rewrite(held, &snapshot.node) {
             Rewrite::To(value) => Some(value),
             _ => None,
@@ -269,7 +278,7 @@ impl<'a> Comparison<'a> {
         let is_limited = held.is_upper_limit()
             && property.is_some()
             && in_units.chain([held.value.clone()]).any(|value| !self.is_default(held, &value));
-        ((is_limited || changes || is_stale) && !follows_what_was_asked).then_some(Problem::Unasked)
+        ((is_limited || is_stale) && !follows_what_was_asked).then_some(Problem::Unasked)
     }
 
     /// Whether an upper limit has the value that it gets when nobody sets one.

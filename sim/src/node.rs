@@ -278,7 +278,7 @@ impl SimNode {
         };
         let has_failed = !after.injection.failed.is_empty();
         self.promised.retain(|&(index, knob)| {
-            !is_contested(index, knob) && !(has_failed && has_admitted(index))
+            !(is_contested(index, knob) || (has_failed && has_admitted(index)))
         });
         self.begin(None);
         Ok(succeeded)

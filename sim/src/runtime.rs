@@ -150,8 +150,8 @@ impl RuntimeState {
                 && rate != MAX
             {
                 let rounded = rate * values[&Knob::Period] / 1_000_000;
- values.insert(Knob::Quota, rounded);
- request.0.insert(Knob::Quota, rounded);
+                values.insert(Knob::Quota, rounded);
+                request.0.insert(Knob::Quota, rounded);
             }
         }
         self.write_files(kernel, &values, fails_after)?;
@@ -159,7 +159,13 @@ impl RuntimeState {
         Ok(())
     }
 
-    fn properties(&self, request: &Request, values: &Values, is_v2: bool, systemd: u32) -> Properties {
+    fn properties(
+        &self,
+        request: &Request,
+        values: &Values,
+        is_v2: bool,
+        systemd: u32,
+    ) -> Properties {
         let mut sent = values.clone();
         match self.runtime {
             // The lab's older nodes have crun 1.8, and its newer ones 1.21.
@@ -169,7 +175,8 @@ impl RuntimeState {
             _ => sent.retain(|&knob, &mut value| (knob, value) != (Knob::Swap, 0)),
         }
         let pair = sent.remove(&Knob::Quota).zip(sent.remove(&Knob::Period));
-        let named = sent.iter().filter_map(|(&knob, &value)| Some((property_of(knob, is_v2)?, value)));
+        let named =
+            sent.iter().filter_map(|(&knob, &value)| Some((property_of(knob, is_v2)?, value)));
         let mut properties: Properties = named.collect();
         if let Some((quota, period)) = pair {
             let rounded = || (quota * 1_000_000 / period).next_multiple_of(10_000);

@@ -53,7 +53,9 @@ fn chosen_sequences(part: u64) -> Result<Vec<u64>> {
         return Ok((part * SEQUENCES_IN_A_PART..(part + 1) * SEQUENCES_IN_A_PART).collect());
     };
     let numbers = list.split(',').map(str::parse).collect::<Result<_, _>>();
-    numbers.with_context(|| format!("CGWARD_LAB_SEQUENCES is {list:?}, and must be numbers such as 3,17"))
+    numbers.with_context(|| {
+        format!("CGWARD_LAB_SEQUENCES is {list:?}, and must be numbers such as 3,17")
+    })
 }
 
 /// Returns how many files it compared.

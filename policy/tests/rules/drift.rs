@@ -61,6 +61,19 @@ impl Case {
 }
 
 #[test]
+fn a_change_is_predicted_for_a_file_that_shares_its_property_with_an_asked_one() {
+    let idle = [("cpu.idle", "1")];
+    let case = Case::new(V2, &idle, &[idle[0], ("cpu.weight", "1")], &[]);
+    assert_eq!(case.after_reload(), ["0", "100"]);
+    assert_eq!(case.problems(), [Problem::ReloadChanges, Problem::ReloadChanges].map(Some));
+    assert_eq!(case.changes(&[]), ["CPUWeight=0"]);
+
+    let weight = [("io.weight", "100")];
+    let case = Case::new(V2, &weight, &[weight[0], ("io.bfq.weight", "7")], &[]);
+    assert_eq!(case.problems(), [None, Some(Problem::Unasked)]);
+}
+
+#[test]
 fn a_stock_containers_losses_are_predicted_unless_crun_or_the_shim_prevents_them() {
     let held = [("cpu.max", "123456 100000"), ("memory.swap.max", "0"), ("memory.oom.group", "1")];
     let mut case = Case::new(V2, &held, &held, &[("50-x.conf", "CPUQuota=124%")]);

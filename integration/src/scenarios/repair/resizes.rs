@@ -14,7 +14,9 @@ fn task_update(t: &Trial) -> Result<()> {
     let resize_and_fix = |shim| {
         let pod = t.pod().shim(shim).run()?;
         let app = limited(&pod).run()?;
-        let larger = json!({"memory": {"limit": 96 * MIB, "swap": 96 * MIB}});
+        // runc 1.1 forgets what an update leaves out, and `fix` would then leave the quota alone.
+        let cpu = json!({"quota": HALF_A_CPU.0, "period": HALF_A_CPU.1});
+        let larger = json!({"memory": {"limit": 96 * MIB, "swap": 96 * MIB}, "cpu": cpu});
         Tasks::of_pod(&pod)?.update(&app.id, &larger.to_string())?;
         ensure_eq("the limit after the resize", app.cgroup()?.memory()?, 96 * MIB)?;
         spoil_quota(&app)?;
