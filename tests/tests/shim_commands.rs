@@ -232,9 +232,9 @@ fn delete_of_a_killed_shim_removes_the_containers_that_were_joined_to_it() {
 }
 
 /// Signals by their numbers on Linux: HUP, USR1, USR2, PIPE, ALRM, then TSTP to PWR, and the
-/// real-time ones that no C library keeps for itself.
+/// real-time ones.
 fn stray_signals() -> impl Iterator<Item = u32> {
-    [1, 10, 12, 13, 14].into_iter().chain(20..=30).chain(35..=64)
+    [1, 10, 12, 13, 14].into_iter().chain(20..=30).chain(32..=64)
 }
 
 #[test]
@@ -265,7 +265,11 @@ fn the_runtime_starts_with_no_stray_signal_ignored_or_blocked() {
     let [blocked, ignored] = masks.lines().map(parse).collect::<Vec<_>>()[..] else {
         panic!("{masks}")
     };
-    let stray: u64 = stray_signals().map(|signal| 1 << (signal - 1)).sum();
+    // glibc's `posix_spawn` itself leaves the signals that it reserves ignored.
+    let stray: u64 = stray_signals()
+        .filter(|signal| ![32, 33].contains(signal))
+        .map(|signal| 1 << (signal - 1))
+        .sum();
     assert_eq!((blocked, ignored & stray), (0, 0), "{masks}");
 }
 

@@ -33,4 +33,23 @@ pub fn survive_stray_signals() {
         // wrapper has no real-time signals.
         unsafe { libc::signal(signal, handler) };
     }
+    handle_reserved_signals_like(libc::SIGUSR2);
+}
+
+/// The C library keeps the first real-time signals for itself and refuses a handler for them, yet
+/// they are fatal until it needs one. So the kernel is asked directly, to copy another signal's.
+fn handle_reserved_signals_like(model: libc::c_int) {
+    const FIRST_REAL_TIME: libc::c_int = 32;
+    const SIGNAL_SET_BYTES: usize = 8;
+    let rt_sigaction = |signal: libc::c_int, new: *const u64, old: *mut u64| {
+        // SAFETY: each pointer is null or to `action`, which is larger than the kernel's structure.
+        // The action that is set has come from the kernel, with a handler that does nothing.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, old, SIGNAL_SET_BYTES) }
+    };
+    let mut action = [0; 8];
+    if rt_sigaction(model, std::ptr::null(), action.as_mut_ptr()) == 0 {
+        for signal in FIRST_REAL_TIME..libc::SIGRTMIN() {
+            rt_sigaction(signal, action.as_ptr(), std::ptr::null_mut());
+        }
+    }
 }

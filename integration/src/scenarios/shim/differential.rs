@@ -164,7 +164,7 @@ fn id_for_logger(t: &Trial, tasks: &Tasks, bundle: &Bundle) -> Result<String> {
     tasks.add_exec(&ExecProcessRequest {
         stdout,
         stderr,
-        ..exec_request(&bundle.id, "logged", "true")
+        ..exec_request(&bundle.id, "logged", "exit 2")
     })?;
     tasks.start(&bundle.id, "logged")?;
     t.read(logger + ".id")
