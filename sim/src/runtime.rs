@@ -209,6 +209,13 @@ impl RuntimeState {
             let writes = group.iter().filter_map(|&knob| Some((knob, *values.get(&knob)?)));
             match writes.collect::<Vec<_>>()[..] {
                 [] => {}
+                // crun 1.8 does not try a period again.
+                [period @ (Knob::Period, _), quota]
+                    if !kernel.is_v2 && self.runtime == Runtime::Crun =>
+                {
+                    kernel.write(&path, &[period])?;
+                    kernel.write(&path, &[quota])?;
+                }
                 [first, second] if !kernel.is_v2 => {
                     let refused = kernel.write(&path, &[first]).is_err();
                     kernel.write(&path, &[second])?;
