@@ -1,5 +1,6 @@
 //! The kinds of node that the guest can be.
 
+mod docker;
 mod unusual;
 
 pub mod cluster;
@@ -15,6 +16,7 @@ pub static ALL: &[&Node] = &[
     &V2_252,
     &CONTAINERD_2,
     &CONTAINERD_2_4,
+    &docker::DOCKER,
     &kubelet::KUBELET,
     &cluster::CLUSTER,
     &unusual::NO_SYSTEMD,
@@ -86,11 +88,14 @@ pub const CONTAINERD_2: Node = Node {
 
 pub const CONTAINERD_2_4: Node = Node {
     name: "containerd-2.4",
-    about: "cgroup v2, systemd 257, containerd 2.4, runc 1.5 (Debian 13)",
+    about: "cgroup v2, systemd 257, containerd 2.4, runc 1.5, AppArmor (Debian 13)",
+    suite: cache::TRIXIE.of("apparmor,docker-registry,lsof,openssl"),
+    kernel_arguments: "apparmor=1",
     programs: &[cache::CONTAINERD_2_4, cache::RUNC_1_5],
     configure: &[
         SYSTEM,
         CONTAINERD,
+        include_str!("../../guest/setup/apparmor.sh"),
         "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
     ],
     ..CONTAINERD_2

@@ -7,6 +7,7 @@ mod bandwidth;
 mod cluster;
 mod conformance;
 mod delegation;
+mod docker;
 mod doctor;
 mod driver;
 mod install;
@@ -48,6 +49,7 @@ const TOPICS: &[&[Scenario]] = &[
     cluster::release::SCENARIOS,
     unusual_nodes::SCENARIOS,
     conformance::SCENARIOS,
+    docker::SCENARIOS,
     shim::differential::SCENARIOS,
     shim::stdio::SCENARIOS,
     shim::namespaces::SCENARIOS,
