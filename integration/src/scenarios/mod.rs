@@ -6,6 +6,7 @@ mod agent;
 mod bandwidth;
 mod cluster;
 mod conformance;
+mod containerd_tests;
 mod delegation;
 mod docker;
 mod doctor;
@@ -49,6 +50,7 @@ const TOPICS: &[&[Scenario]] = &[
     cluster::release::SCENARIOS,
     unusual_nodes::SCENARIOS,
     conformance::SCENARIOS,
+    containerd_tests::SCENARIOS,
     docker::SCENARIOS,
     shim::differential::SCENARIOS,
     shim::stdio::SCENARIOS,

@@ -1,0 +1,89 @@
+//! containerd's own `integration/client` and CRI `integration` suites.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::cache::{self, Recipe};
+use crate::prelude::*;
+
+pub const SCENARIOS: &[Scenario] = &[
+    suite(Scenario::regression("containerd-tests/client", |t| run(t, &CLIENT))),
+    suite(Scenario::regression("containerd-tests/cri", |t| run(t, &CRI))),
+];
+
+const TESTS: Recipe = Recipe::new("containerd-tests", &["recipes/containerd-tests.sh"])
+    .of(cache::CONTAINERD_2_4.variant);
+
+const fn suite(scenario: Scenario) -> Scenario {
+    scenario.needs(&[TESTS]).long_on(&["containerd-2.4"])
+}
+
+struct Suite {
+    command: &'static str,
+    /// Patterns for the start of a test's name, after `Test`. docs/compatibility.md gives the causes.
+    left_out: &'static [&'static str],
+}
+
+const CLIENT: Suite = Suite {
+    command: "./client.test -test.root",
+    left_out: &[
+        "ContentClient|Convert|Export|Image|Import|Lease|Migration|Pull|Snapshotter|Transfer",
+    ],
+};
+
+const CRI: Suite = Suite {
+    command: "./cri.test -image-list images.toml",
+    left_out: &[
+        "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
+        "Upgrade|Issue10467|Reload100Pods",
+    ],
+};
+
+fn run(t: &Trial, suite: &Suite) -> Result<()> {
+    t.sh(include_str!("../../guest/tools/containerd-tests.sh"))?;
+    if !t.is_stock() {
+        // Some tests name the stock shim, or start a containerd of their own. With cgward in its
+        // place, these test cgward too, and none can pass by way of the stock shim.
+        t.sh("ln -f /usr/local/bin/containerd-shim-cgward-v2 /usr/bin/containerd-shim-runc-v2")?;
+    }
+    let script = format!(
+        "cd /lab/containerd-tests; {} -test.v -test.parallel 2 -test.timeout 40m -test.skip {} >log 2>&1",
+        suite.command,
+        quote(format!("^Test({})", suite.left_out.join("|"))),
+    );
+    let code = t.with_timeout(Duration::from_secs(3000)).try_sh(script)?.code;
+    let log = t.read("/lab/containerd-tests/log")?;
+    let outcomes = outcomes(&log);
+    let named = |outcome| outcomes.get(outcome).map_or(&[][..], Vec::as_slice);
+    let (passed, failed, skipped) = (named("PASS"), named("FAIL"), named("SKIP"));
+    t.note(format!("{} passed, {} failed, {} skipped", passed.len(), failed.len(), skipped.len()));
+    t.note(format!("the suite skipped: {}", skipped.join(" ")));
+    ensure!(
+        code == 0 && failed.is_empty() && !passed.is_empty(),
+        "the suite exited with {code}; see /lab/containerd-tests/log. These failed: {}",
+        failed.join(" ")
+    );
+    Ok(())
+}
+
+/// The top-level tests of a `go test -v` log, by `PASS`, `FAIL` or `SKIP`. Subtests are indented.
+fn outcomes(log: &str) -> BTreeMap<&str, Vec<&str>> {
+    let mut outcomes = BTreeMap::<_, Vec<_>>::new();
+    for (outcome, rest) in
+        log.lines().filter_map(|line| line.strip_prefix("--- ")?.split_once(": "))
+    {
+        outcomes.entry(outcome).or_default().extend(rest.split(' ').next());
+    }
+    outcomes
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_top_level_tests_are_counted() {
+        let log = "=== RUN   TestA\n--- FAIL: TestA (1.00s)\n    --- PASS: TestA/one (0.50s)\n\
+                   --- PASS: TestB (0.10s)\n--- SKIP: TestC (0.00s)\nFAIL";
+        let expected = [("FAIL", vec!["TestA"]), ("PASS", vec!["TestB"]), ("SKIP", vec!["TestC"])];
+        assert_eq!(super::outcomes(log), expected.into());
+    }
+}
