@@ -1,12 +1,25 @@
 #!/bin/sh
 # Prepares the node for containerd's own suites: stand-ins for their images, a registry inside the
-# guest for the one that they insist on pulling, and the default configuration that they expect.
+# guest for those that they insist on pulling, and the default configuration that they expect.
 set -eu
-busybox=ghcr.io/containerd/busybox:1.36
+cp -a /lab/busybox /lab/stand-in
+cd /lab/stand-in
+
+# A container's first process ignores SIGTERM unless it has a handler, and Debian's nc sets none.
+rm bin/nc bin/passwd
+printf '#!/bin/sh\ntrap "exit 143" TERM\nbusybox nc "$@" &\nwait $!\n' >bin/nc
+printf '#!/bin/sh\ntrap exit TERM INT\nsleep 2000000000 &\nwait\n' >bin/pause
+printf '#!/bin/sh\nexec sh "$@"\n' >bin/bash
+chmod +x bin/nc bin/pause bin/bash
+# The tests of user namespaces look for a set-user-id bit here.
+install -m 4755 /dev/null bin/passwd
+
+ghcr=ghcr.io/containerd
+pulled="$ghcr/busybox:1.36 $ghcr/volume-copy-up:2.2 $ghcr/volume-ownership:2.1"
 path='"Env":["PATH=/bin"]'
-lab-import-image /lab/busybox "{$path,\"Cmd\":[\"sh\"]}" $busybox
-lab-import-image /lab/busybox \
-    "{$path,\"Cmd\":[\"sh\",\"-c\",\"trap exit TERM INT; sleep 2000000000 & wait\"]}" lab.test/pause:1
+# shellcheck disable=SC2086 # one name for each word
+lab-import-image . "{$path,\"Cmd\":[\"sh\"]}" $pulled $ghcr/alpine:3.14.0
+lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1
 
 cd /lab/containerd-tests
 echo 'pause = "lab.test/pause:1"' >images.toml
@@ -33,4 +46,4 @@ TOML
 systemctl restart containerd
 
 until ss -Hltn 'sport = :443' | grep -q .; do sleep 1; done
-ctr -n k8s.io images push --local $busybox >/dev/null
+for image in $pulled; do ctr -n k8s.io images push --local "$image" >/dev/null; done

@@ -2,6 +2,7 @@
 
 mod docker;
 mod unusual;
+mod versions;
 
 pub mod cluster;
 pub mod kubelet;
@@ -15,7 +16,9 @@ pub static ALL: &[&Node] = &[
     &V1,
     &V2_252,
     &CONTAINERD_2,
-    &CONTAINERD_2_4,
+    &versions::CONTAINERD_2_0,
+    &versions::CONTAINERD_2_4,
+    &versions::V2_247,
     &docker::DOCKER,
     &kubelet::KUBELET,
     &cluster::CLUSTER,
@@ -84,21 +87,6 @@ pub const CONTAINERD_2: Node = Node {
         include_str!("../../guest/tools/wait-for-boot.sh")
     ),
     ..V2
-};
-
-pub const CONTAINERD_2_4: Node = Node {
-    name: "containerd-2.4",
-    about: "cgroup v2, systemd 257, containerd 2.4, runc 1.5, AppArmor (Debian 13)",
-    suite: cache::TRIXIE.of("apparmor,docker-registry,lsof,openssl"),
-    kernel_arguments: "apparmor=1",
-    programs: &[cache::CONTAINERD_2_4, cache::RUNC_1_5],
-    configure: &[
-        SYSTEM,
-        CONTAINERD,
-        include_str!("../../guest/setup/apparmor.sh"),
-        "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
-    ],
-    ..CONTAINERD_2
 };
 
 pub fn named(name: &str) -> Result<&'static Node> {

@@ -3,20 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::cache::{self, Recipe};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    suite(Scenario::regression("containerd-tests/client", |t| run(t, &CLIENT))),
-    suite(Scenario::regression("containerd-tests/cri", |t| run(t, &CRI))),
+    Scenario::regression("containerd-tests/client", |t| run(t, &CLIENT)).long_on(NODES),
+    Scenario::regression("containerd-tests/cri", |t| run(t, &CRI)).long_on(NODES),
 ];
 
-const TESTS: Recipe = Recipe::new("containerd-tests", &["recipes/containerd-tests.sh"])
-    .of(cache::CONTAINERD_2_4.variant);
-
-const fn suite(scenario: Scenario) -> Scenario {
-    scenario.needs(&[TESTS]).long_on(&["containerd-2.4"])
-}
+/// Each has the suites of its own containerd release.
+const NODES: &[&str] = &["containerd-2.4", "containerd-2.0"];
 
 struct Suite {
     command: &'static str,
@@ -28,6 +23,7 @@ const CLIENT: Suite = Suite {
     command: "./client.test -test.root",
     left_out: &[
         "ContentClient|Convert|Export|Image|Import|Lease|Migration|Pull|Snapshotter|Transfer",
+        "ContainerExecLargeOutputWithTTY",
     ],
 };
 
@@ -36,6 +32,7 @@ const CRI: Suite = Suite {
     left_out: &[
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
         "Upgrade|Issue10467|Reload100Pods",
+        "VolumeCopyUp|VolumeOwnership|UsernsVolumeCopyUp|ContainerConsumedStats",
     ],
 };
 

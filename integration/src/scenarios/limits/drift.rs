@@ -7,8 +7,19 @@ use super::snapshot::{self, Changes};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("drift/prediction", prediction).on(&["v2"]).long_on(&["v1", "v2-252"]),
-    Scenario::single("drift/after-fix", after_fix).long_on(&["v2", "v1", "v2-252"]),
+    Scenario::single("drift/prediction", prediction).on(&["v2"]).long_on(&[
+        "v1",
+        "v2-252",
+        "containerd-2.4",
+        "v2-247",
+    ]),
+    Scenario::single("drift/after-fix", after_fix).long_on(&[
+        "v2",
+        "v1",
+        "v2-252",
+        "containerd-2.4",
+        "v2-247",
+    ]),
     Scenario::single("drift/placement", placement).long_on(&["v2", "v1"]),
     Scenario::single("drift/fix-keeps-memory-in-use", fix_keeps_memory_in_use).long_on(&["v2"]),
 ];

@@ -6,9 +6,12 @@ use crate::prelude::*;
 use crate::task::{Bundle, Tasks};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::fault("durability/every-resource", every_resource)
-        .on(&["v2"])
-        .long_on(&["v1", "v2-252"]),
+    Scenario::fault("durability/every-resource", every_resource).on(&["v2"]).long_on(&[
+        "v1",
+        "v2-252",
+        "containerd-2.4",
+        "v2-247",
+    ]),
     Scenario::fault("durability/exact-quota", exact_quota).long_on(&["v2"]),
     Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),
     Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),

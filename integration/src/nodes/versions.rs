@@ -1,0 +1,57 @@
+//! Nodes that add other releases of containerd, runc and systemd.
+
+use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM};
+use crate::cache::{self, Recipe};
+
+const CONTAINERD_TESTS: Recipe = Recipe::new("containerd-tests", &["recipes/containerd-tests.sh"]);
+/// What containerd's own tests and critest's AppArmor specs need.
+const TRIXIE_FOR_TESTS: Recipe = cache::TRIXIE.of("apparmor,docker-registry,lsof,openssl");
+const IDLE_SERVICES: &str = include_str!("../../guest/setup/idle-services.sh");
+
+pub const CONTAINERD_2_0: Node = Node {
+    name: "containerd-2.0",
+    about: "cgroup v2, systemd 257, containerd 2.0, runc 1.4 (Debian 13)",
+    suite: TRIXIE_FOR_TESTS,
+    programs: &[cache::CONTAINERD_2_0, CONTAINERD_TESTS.of(cache::CONTAINERD_2_0.variant)],
+    configure: &[
+        SYSTEM,
+        CONTAINERD,
+        IDLE_SERVICES,
+        "ln -f /lab/containerd-2.0/* /usr/bin/; ln -f /lab/runc/runc /usr/sbin/runc",
+    ],
+    ..CONTAINERD_2
+};
+
+pub const CONTAINERD_2_4: Node = Node {
+    name: "containerd-2.4",
+    about: "cgroup v2, systemd 257, containerd 2.4, runc 1.5, AppArmor (Debian 13)",
+    suite: TRIXIE_FOR_TESTS,
+    kernel_arguments: "apparmor=1",
+    programs: &[
+        cache::CONTAINERD_2_4,
+        CONTAINERD_TESTS.of(cache::CONTAINERD_2_4.variant),
+        cache::RUNC_1_5,
+    ],
+    configure: &[
+        SYSTEM,
+        CONTAINERD,
+        IDLE_SERVICES,
+        "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
+    ],
+    ..CONTAINERD_2
+};
+
+pub const V2_247: Node = Node {
+    name: "v2-247",
+    about: "cgroup v2, systemd 247, containerd 2.2, runc 1.4 (Debian 11)",
+    suite: cache::BULLSEYE,
+    programs: &[cache::CONTAINERD_2_2],
+    configure: &[
+        SYSTEM,
+        CONTAINERD,
+        "ln -f /lab/containerd-2.2/* /usr/bin/; ln -f /lab/runc/runc /usr/sbin/runc",
+        // Debian 11's CNI plugins are older than version 1.0 of their specification.
+        "sed -i 's/\"1.0.0\"/\"0.4.0\"/' /etc/cni/net.d/10-lab.conflist",
+    ],
+    ..CONTAINERD_2
+};
