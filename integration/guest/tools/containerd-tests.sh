@@ -11,6 +11,11 @@ printf '#!/bin/sh\ntrap "exit 143" TERM\nbusybox nc "$@" &\nwait $!\n' >bin/nc
 printf '#!/bin/sh\ntrap exit TERM INT\nsleep 2000000000 &\nwait\n' >bin/pause
 printf '#!/bin/sh\nexec sh "$@"\n' >bin/bash
 chmod +x bin/nc bin/pause bin/bash
+# Busybox's sleep ends early when a checkpoint interrupts it.
+cp --remove-destination /usr/bin/sleep bin/
+ldd /usr/bin/sleep | grep -o '/lib[^ ]*' | xargs cp -L --parents -t .
+mkdir dev proc run sys
+echo 'sys:x:3:3::/dev:/bin/sh' >>etc/passwd
 # The tests of user namespaces look for a set-user-id bit here.
 install -m 4755 /dev/null bin/passwd
 

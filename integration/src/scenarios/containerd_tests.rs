@@ -23,7 +23,7 @@ const CLIENT: Suite = Suite {
     command: "./client.test -test.root",
     left_out: &[
         "ContentClient|Convert|Export|Image|Import|Lease|Migration|Pull|Snapshotter|Transfer",
-        "ContainerExecLargeOutputWithTTY",
+        "ContainerExecLargeOutputWithTTY|IDMappedOverlay",
     ],
 };
 

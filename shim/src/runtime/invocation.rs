@@ -108,8 +108,9 @@ impl Invocation {
         let what = format!("OCI runtime {verb}");
         log::debug!("{program} {:?}", command.get_args());
         let mut child = reaper::spawn(&mut command).map_err(|error| {
+            // The quotes are the stock shim's too, and containerd's tests look for them.
             Error::failed(format_args!(
-                "{what} failed: run {program}: {error}; install it, or set the handler's BinaryName"
+                "{what} failed: run {program:?}: {error}; install it, or set the handler's BinaryName"
             ))
         })?;
         drop(command);

@@ -16,7 +16,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),
     Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),
     Scenario::fault("durability/tasks-above-the-default", tasks_above_the_default)
-        .long_on(&["v2", "v2-252"]),
+        .long_on(&["v2", "v2-252"])
+        .no_fault_on(&["v2"]),
     Scenario::fault("durability/missing-key", missing_key).long_on(&["v2"]),
     Scenario::single("durability/ignored-write", ignored_write).on(&["v1"]),
 ];
@@ -135,6 +136,7 @@ fn failed_update(t: &Trial) -> Result<()> {
 }
 
 /// crun writes `pids.max` below the scope, which systemd gives `DefaultTasksMax` unless it is told.
+/// crun 1.21 tells it of a `unified` key, and crun 1.8 does not.
 fn tasks_above_the_default(t: &Trial) -> Result<()> {
     let default: u64 = t.sh("systemctl show --value --property DefaultTasksMax")?.parse()?;
     let asked = (default + 1000).to_string();
