@@ -106,6 +106,7 @@ pub const BULLSEYE: Recipe = Recipe::new("bullseye", &["recipes/debian.sh"]);
 pub const AGENT: Recipe = Recipe::new("agent", &["recipes/agent.sh", "guest/agent.rs"]);
 pub const CRICTL: Recipe = Recipe::new("crictl", GO).of("v1.34.0");
 pub const CRITEST: Recipe = Recipe::new("critest", GO).of("v1.34.0");
+pub const NEWEST_CRITEST: Recipe = CRITEST.of("v1.37.0");
 pub const CONTAINERD_2: Recipe = Recipe::new("containerd", GO).of("v2.3.4");
 pub const CONTAINERD_2_0: Recipe = Recipe::new("containerd-2.0", GO).of("v2.0.14");
 pub const CONTAINERD_2_2: Recipe = Recipe::new("containerd-2.2", GO).of("v2.2.10");

@@ -4,11 +4,11 @@ use crate::scenario::Scenario;
 
 mod agent;
 mod bandwidth;
+mod clients;
 mod cluster;
 mod conformance;
 mod containerd_tests;
 mod delegation;
-mod docker;
 mod doctor;
 mod driver;
 mod install;
@@ -51,7 +51,7 @@ const TOPICS: &[&[Scenario]] = &[
     unusual_nodes::SCENARIOS,
     conformance::SCENARIOS,
     containerd_tests::SCENARIOS,
-    docker::SCENARIOS,
+    clients::SCENARIOS,
     shim::differential::SCENARIOS,
     shim::stdio::SCENARIOS,
     shim::namespaces::SCENARIOS,

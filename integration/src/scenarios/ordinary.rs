@@ -1,5 +1,6 @@
 //! Pods with nothing wrong with them.
 
+use crate::cache::Recipe;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -7,6 +8,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["v2", "v1", "containerd-2"])
         .long_on(&["v2-252", "containerd-2.0", "containerd-2.4", "v2-247"]),
     Scenario::regression("ordinary/other-runtimes", other_runtimes).long_on(&["v2", "v1"]),
+    Scenario::regression("ordinary/youki", youki).needs(&[YOUKI]).long_on(&["v2"]),
     Scenario::regression("ordinary/no-findings", no_findings).on(&["v2"]).long_on(&[
         "v1",
         "v2-252",
@@ -16,6 +18,7 @@ pub const SCENARIOS: &[Scenario] = &[
     ]),
 ];
 
+const YOUKI: Recipe = Recipe::new("youki", &["recipes/youki.sh"]).of("0.7.0");
 const DRIVERS: [Driver; 2] = [Driver::Systemd, Driver::Cgroupfs];
 
 fn each_driver(t: &Trial) -> Result<()> {
@@ -31,6 +34,15 @@ fn other_runtimes(t: &Trial) -> Result<()> {
             let pod = t.pod().driver(driver).runtime(runtime);
             lifecycle(pod).with_context(|| format!("with {driver} and {runtime}"))
         })?;
+    }
+    t.ensure_nothing_left()
+}
+
+fn youki(t: &Trial) -> Result<()> {
+    t.set_wrapper("#!/bin/sh\nexec /lab/youki/youki \"$@\"\n")?;
+    for driver in DRIVERS {
+        let pod = t.pod().driver(driver).runtime(Runtime::Wrapper);
+        lifecycle(pod).with_context(|| format!("with {driver}"))?;
     }
     t.ensure_nothing_left()
 }
