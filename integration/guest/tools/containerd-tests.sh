@@ -15,7 +15,8 @@ chmod +x bin/nc bin/pause bin/bash
 cp --remove-destination /usr/bin/sleep bin/
 ldd /usr/bin/sleep | grep -o '/lib[^ ]*' | xargs cp -L --parents -t .
 mkdir dev proc run sys
-echo 'sys:x:3:3::/dev:/bin/sh' >>etc/passwd
+printf '%s::/:/bin/sh\n' daemon:x:1:1 sys:x:3:3 operator:x:37:37 >>etc/passwd
+printf '%s\n' daemon:x:1: wheel:x:10:root operator:x:37: >>etc/group
 # The tests of user namespaces look for a set-user-id bit here.
 install -m 4755 /dev/null bin/passwd
 
@@ -24,11 +25,17 @@ pulled="$ghcr/busybox:1.36 $ghcr/volume-copy-up:2.2 $ghcr/volume-ownership:2.1"
 path='"Env":["PATH=/bin"]'
 # shellcheck disable=SC2086 # one name for each word
 lab-import-image . "{$path,\"Cmd\":[\"sh\"]}" $pulled $ghcr/alpine:3.14.0
-lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1
+lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1 \
+    registry.k8s.io/pause:3.10 registry.k8s.io/pause:3.10.2
 
 cd /lab/containerd-tests
 echo 'pause = "lab.test/pause:1"' >images.toml
 ln -s "$PWD/runc-fp" /usr/local/bin/
+ln -s /usr/bin/containerd-shim-runc-v2 .
+
+# Without these two, and without the NRI socket below, some tests skip themselves.
+swapon /swap
+mkdir /var/lib/containerd-test
 
 echo '127.0.0.1 ghcr.io' >>/etc/hosts
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=ghcr.io \
@@ -46,8 +53,12 @@ cat >/etc/containerd/config.toml <<'TOML'
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "lab.test/pause:1"
-  cni = { bin_dir = "/usr/lib/cni", conf_dir = "/etc/cni/net.d" }
+  drain_exec_sync_io_timeout = "10s"
+[plugins."io.containerd.nri.v1.nri"]
+  socket_path = "/var/run/nri-test.sock"
 TOML
+mkdir -p /opt/cni
+ln -s /usr/lib/cni /opt/cni/bin
 systemctl restart containerd
 
 until ss -Hltn 'sport = :443' | grep -q .; do sleep 1; done

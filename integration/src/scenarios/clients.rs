@@ -166,6 +166,8 @@ fn oom(t: &Trial) -> Result<()> {
 /// Each new start has the same id, and so the same bundle, socket and unit.
 fn restart_policy(t: &Trial) -> Result<()> {
     let app = ClientContainer::run(t, "--restart on-failure:2 --memory 64m", "echo ran; exit 3")?;
+    // containerd counts a restart before it makes it, so only the output shows that it happened.
+    wait_until("it has run three times", || Ok(app.command("logs")?.lines().count() >= 3))?;
     let mut state = Value::Null;
     wait_until("it has exited after two restarts", || {
         let mut container = app.inspect()?;

@@ -33,6 +33,8 @@ const CRI: Suite = Suite {
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
         "Upgrade|Issue10467|Reload100Pods",
         "VolumeCopyUp|VolumeOwnership|UsernsVolumeCopyUp|ContainerConsumedStats",
+        "RunPodSandboxWith(SetupCNI|Shim)|RunPodSandboxAndTeardown|SandboxStopWithNilCNI",
+        "PodSandboxController|Issue7496_ShouldRetry|ContainerdRestartSandboxRecover",
     ],
 };
 
