@@ -26,6 +26,14 @@ fn usage(t: &Trial, cgroup: &Cgroup) -> Result<i64> {
         .parse()?)
 }
 
+/// The kernel counts a kill before the update returns, while the process may still be listed.
+fn oom_kills(t: &Trial, cgroup: &Cgroup) -> Result<u64> {
+    let counts =
+        cgroup.read(if t.node.cgroup_v2 { "memory.events" } else { "memory.oom_control" })?;
+    let count = counts.lines().find_map(|line| line.strip_prefix("oom_kill "));
+    Ok(count.with_context(|| format!("no oom_kill in {counts}"))?.parse()?)
+}
+
 /// A container that has filled 60 of its 66 MiB.
 fn filled<'p>(pod: &'p Pod, script: &str) -> Result<(Container<'p>, Cgroup<'p>)> {
     let app = pod.container().memory(66 * MIB).sh(script).run()?;
@@ -38,11 +46,10 @@ fn anonymous(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let (app, cgroup) = filled(&pod, HOLD)?;
     let holder = t.sh("pgrep -x dd")?;
-    let is_alive = || Ok::<_, anyhow::Error>(t.try_sh("pgrep -x dd")?.stdout.trim() == holder);
     app.update(json!({"cpu_quota": 80_000, "cpu_period": 100_000})).context("a CPU-only update")?;
     for _retry in 0..2 {
         let outcome = app.update(limit(20, 20));
-        ensure_that(is_alive()?, "the update killed the process").is_the_fault()?;
+        ensure_eq("OOM kills by the update", oom_kills(t, &cgroup)?, 0).is_the_fault()?;
         ensure_refused(outcome, "memory-shrink", &["20.0 MiB", "60."]).is_the_fault_if(V1_ERROR)?;
     }
     ensure_eq("the limit", cgroup.memory()?, 66 * MIB)?;
@@ -88,5 +95,5 @@ fn swap(t: &Trial) -> Result<()> {
     app.update(limit(66, 160))?;
     app.update(limit(20, 120))?;
     ensure_eq("the limit", cgroup.memory()?, 20 * MIB)?;
-    t.sh("pgrep -x dd").context("the update killed the process").map(drop)
+    ensure_eq("OOM kills by the update", oom_kills(t, &cgroup)?, 0)
 }
