@@ -107,8 +107,13 @@ impl Systemd {
             (unit.loaded, unit.is_unrealized) = (unit.saved.clone(), true);
         }
         if self.version < 257 {
-            self.queue.extend(self.units.keys().cloned());
-            self.run_queue(kernel);
+            // It takes the units in the order of a hash table. That matters on v1, where the kernel
+            // checks a quota against the parent's, so reloads here alternate between the extremes.
+            let mut paths: Vec<_> = self.units.keys().cloned().collect();
+            if (self.reloads + paths.len() as u64).is_multiple_of(2) {
+                paths.reverse();
+            }
+            paths.iter().for_each(|path| self.write_files(kernel, path));
         }
     }
 
@@ -122,12 +127,16 @@ impl Systemd {
         }
     }
 
-    /// Writes every file that systemd manages, after those of any unrealized slice above. A write
-    /// that the kernel refuses is only logged.
+    /// Writes the unit's files, after those of any unrealized slice above.
     fn realize(&mut self, kernel: &mut Kernel, path: &str) {
         if self.units.get(parent(path)).is_some_and(|slice| slice.is_unrealized) {
             self.realize(kernel, parent(path));
         }
+        self.write_files(kernel, path);
+    }
+
+    /// Writes every file that systemd manages. A write that the kernel refuses is only logged.
+    fn write_files(&mut self, kernel: &mut Kernel, path: &str) {
         let is_v2 = kernel.is_v2;
         let setting = |knob| self.setting(path, knob, is_v2);
         let pair = match setting(Knob::Quota) {

@@ -89,12 +89,17 @@ fn replay(t: &Trial, sequence: &Sequence, neighbour: &Pod, tasks_max: u64) -> Re
         for (step, _) in &sequence.steps {
             let Some(step) = model.resolve(step) else { continue };
             taken.push(step.clone());
-            let expected = model.take(&step, None)?;
-            let outcome = real.take(&step, &model.limits_subgroup());
-            ensure!(
-                outcome.is_ok() == expected,
-                "in the model it succeeds: {expected}; {outcome:?}"
-            );
+            // On v1, which quotas the kernel refuses at a reload depends on systemd's order of
+            // units, which is random. After a second reload the files are the same in any order.
+            let times = if matches!(step, Step::Reload) && !t.node.cgroup_v2 { 2 } else { 1 };
+            for _ in 0..times {
+                let expected = model.take(&step, None)?;
+                let outcome = real.take(&step, &model.limits_subgroup());
+                ensure!(
+                    outcome.is_ok() == expected,
+                    "in the model it succeeds: {expected}; {outcome:?}"
+                );
+            }
             compared += real.compare(&model)?;
         }
         Ok(())

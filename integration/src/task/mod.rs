@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use containerd_shim_protos::api::*;
+use containerd_shim_protos::bootstrap_api::BootstrapParams;
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::ttrpc::{self, Code};
@@ -21,6 +22,7 @@ use crate::trial::Trial;
 
 /// Keeps these containers and their events apart from CRI's.
 const NAMESPACE: &str = "direct";
+const CONTAINERD: &str = "/run/containerd/containerd.sock";
 const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A call's failure, as the shim reported it.
@@ -59,7 +61,7 @@ macro_rules! request {
 }
 
 impl Tasks {
-    /// Runs `start` in the bundle, as containerd 1.7 does. The shim's log goes to `shim.log` there.
+    /// Runs `start` in the bundle, as containerd does. The shim's log goes to `shim.log` there.
     pub fn launch(t: &Trial, shim: Shim, bundle: &Bundle) -> Result<Self> {
         let program = match shim {
             Shim::Stock => "containerd-shim-runc-v2",
@@ -71,12 +73,23 @@ impl Tasks {
     pub fn launch_program(t: &Trial, program: &str, bundle: &Bundle) -> Result<Self> {
         let script = r#"cd "$1"; mkfifo log; cat <>log >shim.log 2>&1 &
             echo $! >log-reader.pid; ulimit -Sn 1024
-            socket=/run/containerd/containerd.sock
-            TTRPC_ADDRESS=$socket.ttrpc MAX_SHIM_VERSION=2 "$2" -namespace "$3" -id "$4" \
-                -address $socket -debug start </dev/null >reply
+            TTRPC_ADDRESS=$5.ttrpc MAX_SHIM_VERSION=2 "$2" -namespace "$3" -id "$4" \
+                -address "$5" -debug start <input >reply
             grep -aoE '/run/containerd/s/[0-9a-f]{64}' reply"#;
 
-        let socket = t.sh_with(script, &[&bundle.path, program, NAMESPACE, &bundle.id])?;
+        let parameters = BootstrapParams {
+            instance_id: bundle.id.clone(),
+            namespace: NAMESPACE.into(),
+            containerd_grpc_address: CONTAINERD.into(),
+            containerd_ttrpc_address: format!("{CONTAINERD}.ttrpc"),
+            ..Default::default()
+        };
+        // The stock shim of 2.4 no longer takes its parameters from the flags.
+        let input =
+            if t.node.name == "containerd-2.4" { parameters.write_to_bytes()? } else { vec![] };
+        t.write(&bundle.file("input"), input)?;
+        let socket =
+            t.sh_with(script, &[&bundle.path, program, NAMESPACE, &bundle.id, CONTAINERD])?;
         let reply = t.read(bundle.file("reply"))?;
         let is_v2 = reply.starts_with("unix://") || reply.contains(r#""version":2"#);
         Self::connect_to(t, &socket, is_v2)

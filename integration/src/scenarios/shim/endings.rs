@@ -26,7 +26,11 @@ fn shim_killed(t: &Trial) -> Result<()> {
     ensure!(app.wait()?.code != 0, "a lost container is reported as a success");
     t.ensure_nothing_left_of(&app.id).is_the_fault_if("cgroup: ")?;
     pod.remove()?;
-    t.ensure_nothing_left()
+    match t.node.name {
+        // From 2.4 the stock shim's containers are removed, and only its socket stays.
+        "containerd-2.4" => t.ensure_nothing_left().is_the_fault_if("socket: "),
+        _ => t.ensure_nothing_left(),
+    }
 }
 
 fn sandbox_first(t: &Trial) -> Result<()> {
