@@ -19,6 +19,8 @@ use containerd_shim::Flags;
 use crate::error::{Code, Context, Error, Result};
 use crate::reaper;
 
+/// The default is large enough for the kernel to back it with a huge page.
+pub(crate) const THREAD_STACK_SIZE: usize = 512 << 10;
 const NAME: &str = env!("CARGO_PKG_NAME");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const INPUT_SIZE_LIMIT: usize = 1 << 20;
@@ -125,8 +127,7 @@ fn reply(bytes: &[u8]) -> Result<()> {
 pub(crate) fn event_loop() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        // The default is large enough for the kernel to back it with a huge page.
-        .thread_stack_size(512 << 10)
+        .thread_stack_size(THREAD_STACK_SIZE)
         .thread_keep_alive(Duration::from_millis(200))
         .max_io_events_per_tick(32)
         .build()

@@ -1,6 +1,6 @@
 //! Mounts a container's root filesystem on `<bundle>/rootfs`, and unmounts it.
 //!
-//! Both can wait on a disk for seconds, so they run on a blocking thread.
+//! Both can wait on a disk for seconds, so each runs on a thread of its own.
 
 mod idmap;
 mod loop_device;
@@ -10,19 +10,20 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs, io, thread};
 
 use containerd_shim_protos::api::Mount;
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{SysconfVar, sysconf};
-use tokio::task::spawn_blocking;
+use tokio::sync::oneshot;
 
 use self::options::MountOptions;
 use crate::bundle::Bundle;
 use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
+use crate::launch::THREAD_STACK_SIZE;
 use crate::reaper;
 
 const BUSY_ATTEMPTS: u32 = 20;
@@ -40,7 +41,7 @@ pub(crate) async fn mount(mounts: &[Mount], bundle: &Path, deadline: Deadline) -
             }
             _ => {
                 let (mount, target, bundle) = (mount.clone(), target.clone(), bundle.to_owned());
-                spawn_blocking(move || mount_now(&mount, &target, &bundle)).await.context("wait")?
+                on_own_thread(move || mount_now(&mount, &target, &bundle)).await
             }
         };
         mounted.map_err(|error| {
@@ -49,6 +50,15 @@ pub(crate) async fn mount(mounts: &[Mount], bundle: &Path, deadline: Deadline) -
         })?;
     }
     Ok(())
+}
+
+/// The thread is detached, so its stack is freed when it ends. tokio's pool keeps the stack of its
+/// last thread, which every pod would pay for.
+async fn on_own_thread(work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    let (done, outcome) = oneshot::channel();
+    let builder = thread::Builder::new().stack_size(THREAD_STACK_SIZE);
+    builder.spawn(move || drop(done.send(work()))).context("start a thread")?;
+    outcome.await.context("wait for a thread")?
 }
 
 /// Resolves `target` inside `rootfs`. An image's symbolic links must not lead a mount out of it.
@@ -161,7 +171,7 @@ async fn mount_with_helper(
 
 pub(crate) async fn unmount(bundle: &Path) -> Result<()> {
     let bundle = bundle.to_owned();
-    spawn_blocking(move || unmount_now(&bundle)).await.context("wait for the unmount")?
+    on_own_thread(move || unmount_now(&bundle)).await
 }
 
 /// Succeeds if nothing is mounted.

@@ -84,7 +84,7 @@ mod tests {
 
     /// A pipe that is not being read stands in for a disk that has stalled.
     #[test]
-    fn stalled_logs_hold_up_neither_the_event_loop_nor_mounts() {
+    fn stalled_logs_hold_up_neither_the_event_loop_nor_each_other() {
         const BYTES: usize = 2 << 20;
         let scenario = async {
             let mut disks = Vec::new();
@@ -95,14 +95,14 @@ mod tests {
                 tokio::spawn(async move { log.write(&vec![0; BYTES]).await });
                 disks.push(disk);
             }
-            // Mounts run on blocking threads too. This one ends only if every write has begun.
-            let mount = spawn_blocking(move || {
+            // This job needs a blocking thread too, and ends only if every write has begun.
+            let reader = spawn_blocking(move || {
                 disks.iter().for_each(|mut disk| disk.read_exact(&mut [0]).unwrap());
                 let rest =
                     |mut disk: &io::PipeReader| io::copy(&mut disk, &mut io::sink()).unwrap();
                 disks.iter().map(|disk| 1 + rest(disk) as usize).collect::<Vec<_>>()
             });
-            mount.await.unwrap()
+            reader.await.unwrap()
         };
         let (done, outcome) = mpsc::channel();
         std::thread::spawn(move || done.send(event_loop().unwrap().block_on(scenario)));
