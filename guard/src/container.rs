@@ -141,7 +141,8 @@ impl Observer<'_> {
         let recorded = recorded_resources(&spec.resources, runc.as_ref()).map_err(unreadable)?;
         let ancestry = ancestry::observe(self.host, None, &declared, &self.node);
         let limits = |resources| limit::limits(resources, &self.node, &ancestry);
-        let mut wanted = Wanted::of_container(limits(&declared), limits(&recorded), shim.is_some());
+        let planned = shim.as_ref().map(|shim| &shim.cgroup_files);
+        let mut wanted = Wanted::of_container(limits(&declared), limits(&recorded), planned);
         wanted.properties.clone_from(&spec.annotated_properties);
         wanted.written_back = shim.map(|shim| shim.written_back).unwrap_or_default();
         Ok(wanted)

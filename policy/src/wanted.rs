@@ -1,5 +1,7 @@
 //! What a cgroup should hold, and how sure that is.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
@@ -31,12 +33,19 @@ impl Wanted {
     ///
     /// `declared` is what containerd or the shim has stored, which a client can bypass with an
     /// update of the task alone. `recorded` is the part that the runtime vouches for, and wins.
-    pub fn of_container(declared: Vec<Limit>, mut recorded: Vec<Limit>, has_shim: bool) -> Self {
-        if has_shim {
-            recorded = recorded.into_iter().filter_map(|each| as_asked(each, &declared)).collect();
+    /// Under a cgward shim, `planned` has the content that it planned for each file.
+    pub fn of_container(
+        declared: Vec<Limit>,
+        mut recorded: Vec<Limit>,
+        planned: Option<&BTreeMap<String, String>>,
+    ) -> Self {
+        if let Some(planned) = planned {
+            recorded = recorded
+                .into_iter()
+                .filter_map(|each| as_asked(each, &declared, planned))
+                .collect();
         }
-        let names: std::collections::BTreeSet<&String> =
-            recorded.iter().map(|limit| &limit.name).collect();
+        let names: BTreeSet<&String> = recorded.iter().map(|limit| &limit.name).collect();
         let unconfirmed = declared.iter().map(|limit| &limit.name);
         let unconfirmed = unconfirmed.filter(|name| !names.contains(name)).cloned().collect();
         let mut limits = declared.clone();
@@ -44,20 +53,27 @@ impl Wanted {
         limit::drop_idle_weight(&mut limits);
         // The shim rolls back an update that it refuses after the runtime has recorded it.
         let replaced = limit::changed_since(&declared, &limits).into_iter();
-        let alternatives = replaced.filter(|_| has_shim).cloned().collect();
+        let alternatives = replaced.filter(|_| planned.is_some()).cloned().collect();
         Self { limits, alternatives, unconfirmed, ..Self::default() }
     }
 }
 
 /// The shim may give the runtime a rescaled CPU pair and burst, or no quota at all. So the runtime's
-/// record of those shows a resize only if it is no rounding of what was asked.
-fn as_asked(recorded: Limit, declared: &[Limit]) -> Option<Limit> {
+/// record of those shows a resize only if it is no rounding of what was asked, and is not the shim's
+/// own plan: an earlier release, whose pods may still run, rounded some quotas down.
+fn as_asked(
+    recorded: Limit,
+    declared: &[Limit],
+    planned: &BTreeMap<String, String>,
+) -> Option<Limit> {
     let Some(asked) = limit::find(declared, &recorded.name).filter(|_| recorded.is_cpu_bandwidth())
     else {
         return Some(recorded);
     };
+    let mut contents = recorded.contents(&recorded.value).into_iter();
+    let is_planned = contents.all(|(file, content)| planned.get(&file) == Some(&content));
     match recorded.value.bandwidth().zip(asked.value.bandwidth()) {
-        Some((given, pair)) if !given.is_rounding_of(pair) => {
+        Some((given, pair)) if !given.is_rounding_of(pair) && !is_planned => {
             given.is_limited().then_some(recorded)
         }
         _ => Some(asked.clone()),

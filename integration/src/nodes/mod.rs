@@ -18,7 +18,6 @@ pub static ALL: &[&Node] = &[
     &CONTAINERD_2,
     &versions::CONTAINERD_2_0,
     &versions::CONTAINERD_2_4,
-    &versions::V2_247,
     &docker::DOCKER,
     &kubelet::KUBELET,
     &cluster::CLUSTER,

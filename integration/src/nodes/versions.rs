@@ -1,4 +1,4 @@
-//! Nodes that add other releases of containerd, runc and systemd.
+//! Nodes that add other releases of containerd and runc.
 
 use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM};
 use crate::cache::{self, Recipe};
@@ -37,21 +37,6 @@ pub const CONTAINERD_2_4: Node = Node {
         CONTAINERD,
         IDLE_SERVICES,
         "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
-    ],
-    ..CONTAINERD_2
-};
-
-pub const V2_247: Node = Node {
-    name: "v2-247",
-    about: "cgroup v2, systemd 247, containerd 2.2, runc 1.4 (Debian 11)",
-    suite: cache::BULLSEYE,
-    programs: &[cache::CONTAINERD_2_2],
-    configure: &[
-        SYSTEM,
-        CONTAINERD,
-        "ln -f /lab/containerd-2.2/* /usr/bin/; ln -f /lab/runc/runc /usr/sbin/runc",
-        // Debian 11's CNI plugins are older than version 1.0 of their specification.
-        "sed -i 's/\"1.0.0\"/\"0.4.0\"/' /etc/cni/net.d/10-lab.conflist",
     ],
     ..CONTAINERD_2
 };

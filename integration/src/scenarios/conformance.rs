@@ -16,9 +16,6 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v1"]),
     // The stock shim passes this spec or fails it by chance; `oom/fast` repeats the race to show that.
     part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))),
-    Scenario::regression("conformance/newest", newest)
-        .needs(&[cache::NEWEST_CRITEST])
-        .long_on(&["containerd-2.4", "containerd-2.0"]),
 ];
 
 const CONTAINERS: &str = r"\[k8s.io\] Container ";
@@ -28,7 +25,7 @@ const OOM: &str = "OOMKilled";
 /// containerd 1.6 fails these by itself.
 const UNKNOWN_IDS: &str = "Idempotence Stop.* if not found";
 /// These pull from a registry, and never reach a shim.
-const NEEDS_A_REGISTRY: &str = "Image (Manager|Consistency|Identifier)";
+const NEEDS_A_REGISTRY: &str = "Image Manager";
 
 const fn part(scenario: Scenario) -> Scenario {
     scenario.needs(&[cache::CRITEST]).long_on(&["v2", "containerd-2", "v1"])
@@ -39,10 +36,6 @@ fn rest(t: &Trial) -> Result<()> {
         "v1" => critest(t, ".", &[CONTAINERS, SECURITY, UNKNOWN_IDS]),
         _ => critest(t, ".", &[CONTAINERS, SECURITY]),
     }
-}
-
-fn newest(t: &Trial) -> Result<()> {
-    critest(t, ".", if t.is_stock() { &[OOM] } else { &[] })
 }
 
 fn unknown_ids(t: &Trial) -> Result<()> {

@@ -158,7 +158,22 @@ fn wanted(spec: &Value, runc: Option<Value>) -> Wanted {
     let runc = runc.map(|state| serde_json::from_value(json!({"config": {"cgroups": state}})));
     let recorded = recorded_resources(&declared, runc.transpose().unwrap().as_ref()).unwrap();
     let limits = |resources| limit::limits(resources, &node, &Ancestry::default());
-    Wanted::of_container(limits(&declared.typed().unwrap()), limits(&recorded), false)
+    Wanted::of_container(limits(&declared.typed().unwrap()), limits(&recorded), None)
+}
+
+#[test]
+fn a_lower_quota_in_runcs_state_is_a_resize_unless_the_shim_planned_it() {
+    let node = Bench::new(V1, 252).node;
+    let quota = |quota: i64| {
+        let resources = json!({"cpu": {"quota": quota, "period": 100_000}});
+        limit::limits(&serde_json::from_value(resources).unwrap(), &node, &Ancestry::default())
+    };
+    for (planned, wanted) in [("12000", 12_500), ("12500", 12_000)] {
+        let planned = [("cpu.cfs_quota_us", planned), ("cpu.cfs_period_us", "100000")];
+        let planned = planned.map(|(file, text)| (file.to_owned(), text.to_owned())).into();
+        let found = Wanted::of_container(quota(12_500), quota(12_000), Some(&planned));
+        assert_eq!(found.limits, quota(wanted));
+    }
 }
 
 #[test]

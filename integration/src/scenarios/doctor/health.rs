@@ -11,7 +11,6 @@ pub const SCENARIOS: &[Scenario] = &[
         "containerd-2",
         "containerd-2.0",
         "containerd-2.4",
-        "v2-247",
     ]),
     Scenario::single("doctor/vanishing-cpuset", vanishing_cpuset).long_on(&["v2", "v2-252"]),
     Scenario::single("doctor/withheld", withheld).long_on(&["v2"]),

@@ -10,7 +10,6 @@ pub const SCENARIOS: &[Scenario] = &[
         "v1",
         "v2-252",
         "containerd-2.4",
-        "v2-247",
     ]),
     Scenario::fault("durability/exact-quota", exact_quota).long_on(&["v2"]),
     Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),

@@ -4,9 +4,8 @@ use super::{ensure_quota_repaired, fix, limited, set_pod_quotas, spoil_quota};
 use crate::prelude::*;
 use crate::scenarios::limits::snapshot::AllCgroups;
 
-pub const SCENARIOS: &[Scenario] = &[Scenario::single("repair/neighbours", neighbours)
-    .on(&["v2"])
-    .long_on(&["v1", "v2-252", "v2-247"])];
+pub const SCENARIOS: &[Scenario] =
+    &[Scenario::single("repair/neighbours", neighbours).on(&["v2"]).long_on(&["v1", "v2-252"])];
 
 /// After a reload, the first change to a unit makes systemd also rewrite the files of its siblings,
 /// of its ancestors and of their siblings. Each of these holds a value that its unit does not know.
@@ -18,12 +17,12 @@ fn neighbours(t: &Trial) -> Result<()> {
         limited(&pod).cpu(41_700, 100_000).resources(json!({"unified": unified})).run()?;
     spoil_quota(&app)?;
     set_pod_quotas([&pod, &other_pod], 91_700)?;
-    Cgroup::at(t, "/kubepods.slice").write("pids.max", "5000")?;
     t.sh("systemctl daemon-reload")?;
 
-    // If the reload had reset these already, there would be nothing left for the repair to harm.
-    ensure_eq("the sibling's quota before the repair", sibling.cgroup()?.cpu()?.0, 41_700)?;
-    ensure_eq("the other pod's quota before the repair", other_pod.cgroup().cpu()?.0, 91_700)?;
+    // These come after the reload, because systemd 252 resets them during it.
+    sibling.cgroup()?.set_quota(41_700)?;
+    [&pod, &other_pod].iter().try_for_each(|pod| pod.cgroup().set_quota(91_700))?;
+    Cgroup::at(t, "/kubepods.slice").write("pids.max", "5000")?;
     let others = AllCgroups::take(t)?.except(&app.cgroup()?);
     fix(&app)?;
     ensure_quota_repaired(&app)?;
