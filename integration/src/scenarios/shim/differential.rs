@@ -87,7 +87,7 @@ fn converse(t: &Trial, shim: Shim, events: &EventLog) -> Result<Transcript> {
     after_it_exits(&tasks, &bundle.id, &mut log);
     log.add("events", Ok(events.of(&bundle.id)?));
     other_endings(t, shim, &tasks, events, &mut log)?;
-    tasks.shut_down();
+    last_container(t, shim, &tasks, &mut log)?;
     Ok(log)
 }
 
@@ -185,8 +185,6 @@ fn while_it_runs(tasks: &Tasks, id: &str, log: &mut Transcript) {
     log.add("exec when paused", tasks.add_exec(&exec_request(id, "frozen", "true")));
     log.add("delete when paused", tasks.delete(id, ""));
     log.add("second resume", tasks.resume(id));
-    tasks.shut_down();
-    log.add("state after a shutdown", tasks.status(id, ""));
 }
 
 fn after_it_exits(tasks: &Tasks, id: &str, log: &mut Transcript) {
@@ -236,10 +234,19 @@ fn other_endings(
     log.add("exit before the start", tasks.wait(id, ""));
     log.add("start of an exec after the exit", tasks.start(id, "early"));
     log.add("delete after that", tasks.delete(id, ""));
+    Ok(())
+}
 
+/// This must come last: after a `Shutdown` that came too early, cgward ends as soon as it is empty.
+fn last_container(t: &Trial, shim: Shim, tasks: &Tasks, log: &mut Transcript) -> Result<()> {
     let unused = Bundle::new(t, &format!("{shim}-unused"), SLEEP)?;
     tasks.create(&unused.request())?;
+    tasks.shut_down();
+    log.add("state after a shutdown", tasks.status(&unused.id, ""));
     log.add("delete when created", tasks.delete(&unused.id, "").map(drop));
+    if shim == Shim::Stock {
+        tasks.shut_down();
+    }
     t.ensure_nothing_left_of(&unused.id)
 }
 
