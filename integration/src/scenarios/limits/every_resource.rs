@@ -23,6 +23,7 @@ pub fn keeps_a_soft_limit(t: &Trial) -> Result<bool> {
 
 impl<'t> EveryResource<'t> {
     /// CRI has no field for some resources, so this adds handlers whose base spec sets them.
+    /// containerd 2.4 takes huge page limits out of that spec unless its hugetlb option is on.
     pub fn prepare(t: &'t Trial) -> Result<Self> {
         let disk = t.read("/sys/block/vdb/dev")?;
         let optional = t.sh(r#"modprobe bfq || true
@@ -57,6 +58,7 @@ impl<'t> EveryResource<'t> {
         }
         let script = r#"ctr oci spec | jq --argjson more "$1" '.linux.resources += $more | del(.linux.cgroupsPath)' >/etc/every.json
             sed -i '/^\[.*runtimes\..*-systemd-.*\]$/a base_runtime_spec = "/etc/every.json"' /etc/containerd/config.toml
+            sed -i '/sandbox_image/a disable_hugetlb_controller = false' /etc/containerd/config.toml
             systemctl restart containerd"#;
         t.sh_with(script, &[&resources.to_string()])?;
         t.wait_for_containerd()?;
