@@ -34,7 +34,7 @@ fuzz: setup
 check: setup
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features cgward-fuzz/libfuzzer -- -D warnings
-	find . -name target -prune -o -name '*.sh' -print | xargs shellcheck lab .ci/run
+	find . -name target -prune -o -name '*.sh' -print | xargs shellcheck lab .ci/run deploy/kubectl-cgward
 	cargo test --locked --workspace
 
 setup:

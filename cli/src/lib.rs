@@ -14,9 +14,13 @@ pub mod fix;
 pub mod install;
 pub mod manuals;
 pub mod options;
+pub mod pods;
 pub mod report;
 pub mod running;
 pub mod socket;
+pub mod tree;
+pub mod usage;
+pub mod why;
 
 use std::ffi::OsString;
 
@@ -37,11 +41,15 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Show the node by QoS class, pod and container, with use against the limit in effect
+    Tree(tree::Args),
+    /// Say which limit killed, throttled or refused a pod or a container, and what to change
+    Why(why::Args),
     /// Show what the shim would do with a container's spec
     Explain(explain::Args),
     /// Show what the shims on this node repaired, refused or would have refused
     Events(events::Args),
-    /// Compare each running container's limits with what was asked, now and after a systemd reload
+    /// Compare the limits of each container, pod and level above with what was asked, now and after a systemd reload
     Drift(drift::Args),
     /// Check the node for faults that come before any pod; changes nothing
     Doctor(doctor::Args),
@@ -62,6 +70,8 @@ enum Command {
 
 async fn dispatch(command: Command, global: &Global) -> anyhow::Result<Exit> {
     match command {
+        Command::Tree(args) => tree::run(&args, global).await,
+        Command::Why(args) => why::run(&args, global).await,
         Command::Explain(args) => explain::run(args, global).await,
         Command::Events(args) => events::run(&args, global),
         Command::Drift(args) => drift::run(args, global).await,

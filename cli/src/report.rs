@@ -1,12 +1,17 @@
 //! Prints findings, as text for people or as one JSON object.
 
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::time::SystemTime;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
 use cgward_policy::config::Config;
 use cgward_policy::finding::{Finding, Status, one_line};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 use crate::exit::Exit;
 
@@ -85,8 +90,7 @@ impl<F: Reported, Extra: Serialize> Report<F, Extra> {
 
 fn finding_text(finding: &Finding, id_width: usize) -> String {
     let status = paint(status_style(finding.status), &format!("{:STATUS_WIDTH$}", finding.status));
-    let subject = finding.subject.as_ref().map(ToString::to_string).filter(|name| !name.is_empty());
-    let subject = subject.map(|name| name + ": ").unwrap_or_default();
+    let subject = finding.name().map(|name| name + ": ").unwrap_or_default();
     let message = one_line(&(subject + &finding.message));
     let mut text = format!("{status} {:id_width$}  {message}\n", one_line(&finding.id));
     if finding.status > Status::Pass {
@@ -121,6 +125,20 @@ pub fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write the output"),
     }
+}
+
+/// Whether the reader of standard output has left, so that a command which repeats should end.
+pub fn output_is_closed() -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut watched, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+}
+
+/// To the second, in UTC.
+pub fn timestamp(time: SystemTime) -> String {
+    let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let time = OffsetDateTime::from_unix_timestamp(seconds.cast_signed()).ok();
+    time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
 }
 
 /// Writes a line to standard error.

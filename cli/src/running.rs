@@ -1,6 +1,6 @@
 //! The running containers of every handler, as containerd knows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,10 +12,10 @@ use cgward_policy::finding::Subject;
 use cgward_policy::spec::Spec;
 use cgward_policy::verdict::quoted;
 use cgward_proto::containerd::{Containerd, TaskStatus};
-use cgward_proto::cri::{Cri, PodSandbox};
-use cgward_proto::grpc::Channel;
+use cgward_proto::cri::Cri;
 
 use crate::exit::Misuse;
+use crate::pods::{self, Pod, Selection};
 use crate::{Global, socket};
 
 const TASKS: &str = "io.containerd.runtime.v2.task";
@@ -31,53 +31,86 @@ pub struct Task {
     pub namespace: String,
     pub id: String,
     pub pid: i32,
+    /// It only holds a pod's namespaces.
+    pub is_sandbox: bool,
+    handler: Option<String>,
 }
 
 pub struct Running {
     containerd: Containerd,
-    /// By namespace and name.
-    handlers: BTreeMap<(Option<String>, Option<String>), String>,
+    pub cri: Cri,
     pub tasks: Vec<Task>,
+    pub pods: Vec<Pod>,
+    /// Why `pods` is empty, if CRI is there and did not answer.
+    pub pods_unknown: Option<String>,
+    /// `None` for the whole node. Otherwise `tasks` has only what was selected.
+    pub selection: Option<Selection>,
 }
 
 impl Running {
-    /// Every running container or, given the start of an id, the one that has it.
-    pub async fn list(global: &Global, id: Option<&str>) -> Result<Self> {
+    /// Every running container or, given a name or the start of an id, those that have it.
+    pub async fn list(global: &Global, name: Option<&str>) -> Result<Self> {
+        let mut running = Self::of_node(global).await?;
+        if let Some(name) = name {
+            let ids: BTreeSet<_> = running.tasks.iter().map(|task| task.id.as_str()).collect();
+            let selection = Selection::of(name, &running.pods, &ids)?;
+            running.select(selection.ok_or_else(|| no_such("running pod or container", name))?);
+        }
+        Ok(running)
+    }
+
+    /// For a command whose answer would be wrong without the pods.
+    pub fn require_pods(&self) -> Result<()> {
+        self.pods_unknown.as_ref().map_or(Ok(()), |error| Err(anyhow::anyhow!("{error}")))
+    }
+
+    pub fn select(&mut self, selection: Selection) {
+        self.tasks.retain(|task| selection.ids.contains(&task.id));
+        self.selection = Some(selection);
+    }
+
+    async fn of_node(global: &Global) -> Result<Self> {
         let channel = socket::connect(global).await?;
-        let containerd = Containerd(channel.clone());
-        let mut tasks = Vec::new();
+        let (containerd, cri) = (Containerd(channel.clone()), Cri(channel));
+        let mut listed = Vec::new();
         for namespace in containerd.namespaces().await? {
             let running = containerd.tasks(&namespace).await?.into_iter().filter(|task| {
                 matches!(task.status.enum_value(), Ok(TaskStatus::RUNNING | TaskStatus::PAUSED))
-                    && id.is_none_or(|id| task.id.starts_with(id))
             });
-            tasks.extend(running.map(|task| Task {
-                namespace: namespace.clone(),
-                id: task.id,
+            listed.extend(running.map(|task| (namespace.clone(), task)));
+        }
+        let pods = pods::list(&cri).await;
+        let pods_unknown =
+            pods.as_ref().err().map(|error| format!("cannot list the pods: {error}"));
+        let pods = pods.unwrap_or_default();
+        let pod_of: BTreeMap<&str, &Pod> =
+            pods.iter().flat_map(|pod| pod.ids().map(move |id| (id, pod))).collect();
+        let mut tasks = Vec::new();
+        for (namespace, task) in listed {
+            let pod = pod_of.get(task.id.as_str());
+            tasks.push(Task {
+                namespace,
                 pid: task.pid.cast_signed(),
-            }));
+                is_sandbox: pod.is_some_and(|pod| pod.sandboxes.iter().any(|it| it.id == task.id)),
+                handler: pod.and_then(|pod| pod.subject.handler.clone()),
+                id: task.id,
+            });
         }
         // containerd lists them in no set order.
         tasks.sort_by(|a, b| (&a.namespace, &a.id).cmp(&(&b.namespace, &b.id)));
-        if let Some(id) = id {
-            if tasks.iter().any(|task| task.id == id) {
-                tasks.retain(|task| task.id == id);
-            }
-            if tasks.len() != 1 {
-                let message = format!(
-                    "{} running containers have an id that starts with {}",
-                    tasks.len(),
-                    quoted(id)
-                );
-                return Err(Misuse(message + "; `crictl ps` lists the ids").into());
-            }
-        }
-        Ok(Self { containerd, handlers: handlers(channel).await, tasks })
+        Ok(Self { containerd, cri, tasks, pods, pods_unknown, selection: None })
     }
 
-    /// containerd's copy, which follows CRI's resizes. The bundle's copy goes stale with the first resize.
-    pub async fn spec(&self, task: &Task) -> Result<Spec> {
-        Ok(self.describe(task).await?.spec)
+    /// containerd's copy, which follows CRI's resizes and outlives the container's process. The
+    /// bundle's copy goes stale with the first resize.
+    pub async fn spec(&self, namespace: &str, id: &str) -> Result<Spec> {
+        Ok(self.spec_and_runtime(namespace, id).await?.0)
+    }
+
+    async fn spec_and_runtime(&self, namespace: &str, id: &str) -> Result<(Spec, Option<String>)> {
+        let container = self.containerd.container(namespace, id).await?;
+        let spec = Spec::parse(&container.spec.value).context("cannot read its spec")?;
+        Ok((spec, container.runtime.into_option().map(|runtime| runtime.name)))
     }
 
     /// Asks containerd about the container anew, and looks at its cgroup. `None` if it has ended.
@@ -91,20 +124,13 @@ impl Running {
                 let observed = observer.container(&container).await;
                 (container.spec.subject, observed.map_err(Into::into))
             }
-            Err(error) => {
-                let subject = Spec::default().subject_in(&task.namespace, &task.id);
-                (subject, if LiveHost::TOOL.has_exited(task.pid) { Ok(None) } else { Err(error) })
-            }
+            Err(error) => (task.subject(), if task.has_exited() { Ok(None) } else { Err(error) }),
         }
     }
 
-    async fn describe(&self, task: &Task) -> Result<RunningContainer> {
-        let container = self.containerd.container(&task.namespace, &task.id).await?;
-        let mut spec = Spec::parse(&container.spec.value).context("cannot read its spec")?;
-        let handler =
-            self.handlers.get(&(spec.subject.namespace.clone(), spec.subject.pod.clone())).cloned();
-        let runtime = container.runtime.into_option().map(|runtime| runtime.name);
-        let handler = handler.or_else(|| runtime.clone());
+    pub async fn describe(&self, task: &Task) -> Result<RunningContainer> {
+        let (mut spec, runtime) = self.spec_and_runtime(&task.namespace, &task.id).await?;
+        let handler = task.handler.clone().or_else(|| runtime.clone());
         spec.subject = Subject { handler, ..spec.subject_in(&task.namespace, &task.id) };
         Ok(RunningContainer {
             namespace: task.namespace.clone(),
@@ -117,22 +143,24 @@ impl Running {
     }
 }
 
-/// Empty without CRI, as under Docker.
-async fn handlers(channel: Channel) -> BTreeMap<(Option<String>, Option<String>), String> {
-    let mut pods = Cri(channel).list_pods().await.unwrap_or_default();
-    pods.sort_by_key(|pod| pod.created_at);
-    let entry = |pod: PodSandbox| {
-        let handler = if pod.runtime_handler.is_empty() {
-            "(default)".to_owned()
-        } else {
-            pod.runtime_handler
-        };
-        ((Some(pod.metadata.namespace.clone()), Some(pod.metadata.name.clone())), handler)
-    };
-    pods.into_iter().map(entry).collect()
+pub fn no_such(kind: &str, name: &str) -> Misuse {
+    Misuse(format!(
+        "no {kind} here is named {} or has an id that starts so; give POD, NAMESPACE/POD, \
+         NAMESPACE/POD/CONTAINER or an id, as `cgward tree` and `crictl ps` list them",
+        quoted(name)
+    ))
 }
 
 impl Task {
+    /// What it is called when its spec cannot be read.
+    pub fn subject(&self) -> Subject {
+        Spec::default().subject_in(&self.namespace, &self.id)
+    }
+
+    pub fn has_exited(&self) -> bool {
+        LiveHost::TOOL.has_exited(self.pid)
+    }
+
     /// containerd does not say where bundles are, but a shim starts in the first of its pod's.
     pub fn bundle(&self) -> Option<PathBuf> {
         let usual = STATE_DIRECTORIES

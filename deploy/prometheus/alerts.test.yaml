@@ -11,6 +11,13 @@ tests:
       - {series: 'cgward_findings{id="reload-changes", status="warn"}', values: 1+0x60}
       - {series: 'cgward_rule_actions_total{rule="driver", action="repaired"}', values: 0+1x60}
       - {series: 'cgward_rule_actions_total{rule="driver", action="refused"}', values: 7+0x60}
+      - {series: 'cgward_oom_kills_total{level="container"}', values: 0+1x60}
+      - {series: 'cgward_oom_kills_total{level="pod"}', values: 3+0x60}
+      - {series: 'cgward_throttled_ratio{level="container"}', values: 1+0x60}
+      - {series: 'cgward_throttled_ratio{level="pod"}', values: 0.1+0x54 1+0x5}
+      - {series: 'cgward_pids_used_ratio{level="node"}', values: 0.5+0x60}
+      - {series: 'cgward_drifted_cgroups{level="container"}', values: 9+0x60}
+      - {series: 'cgward_drifted_cgroups{level="pod"}', values: 0+0x60}
       - {series: cgward_last_scan_timestamp_seconds, values: 0+60x60}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1h, exp_samples: []}
@@ -26,9 +33,13 @@ tests:
       - {series: 'cgward_findings{id="repair-abandoned", status="warn"}', values: 1+0x60}
       - {series: 'cgward_rule_actions_total{rule="verify", action="refused"}', values: 0+0x54 1+0x5}
       - {series: 'cgward_rule_actions_total{rule="driver", action="would-refuse"}', values: 0+0x9 1+0x50}
+      - {series: 'cgward_oom_kills_total{level="node"}', values: 0+0x54 1+0x5}
+      - {series: 'cgward_throttled_ratio{level="qos"}', values: 0.8+0x60}
+      - {series: 'cgward_pids_used_ratio{level="pod"}', values: 0.96+0x60}
+      - {series: 'cgward_drifted_cgroups{level="reserved"}', values: 1+0x60}
       - {series: cgward_last_scan_timestamp_seconds, values: 60+0x60}
     promql_expr_test:
-      - expr: count by (alertname, id, rule) (ALERTS{alertstate="firing"})
+      - expr: count by (alertname, id, rule, level) (ALERTS{alertstate="firing"})
         eval_time: 1h
         exp_samples:
           - {labels: '{alertname="CgwardLimitNotEnforced", id="limit-lost"}', value: 1}
@@ -38,5 +49,9 @@ tests:
           - {labels: '{alertname="CgwardRefusing", rule="verify"}', value: 1}
           - {labels: '{alertname="CgwardWouldRefuse", rule="driver"}', value: 1}
           - {labels: '{alertname="CgwardRepairAbandoned", id="repair-abandoned"}', value: 1}
+          - {labels: '{alertname="CgwardOomKilledByAncestor", level="node"}', value: 1}
+          - {labels: '{alertname="CgwardThrottledByAncestor", level="qos"}', value: 1}
+          - {labels: '{alertname="CgwardPidsNearlyExhausted", level="pod"}', value: 1}
+          - {labels: '{alertname="CgwardAncestorDrifted", level="reserved"}', value: 1}
           - {labels: '{alertname="CgwardScanStale"}', value: 1}
           - {labels: '{alertname="CgwardAgentDown"}', value: 1}

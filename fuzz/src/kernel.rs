@@ -1,8 +1,8 @@
 //! What the kernel shows: cgroup files, its log, and device filters.
 
+use cgward_host::kernel_log::Parser;
 use cgward_policy::{CgroupVersion, device_filter, devices, table};
 use cgward_shim::metrics::{Files, v1, v2};
-use cgward_shim::oom::kernel_log::Parser;
 
 pub fn fuzz(input: &[u8]) {
     let _ = device_filter::usable(&[input.to_vec()]);
@@ -11,7 +11,7 @@ pub fn fuzz(input: &[u8]) {
     let _ = devices::list(&devices::parse_list(&text));
     let _ = cgward_host::cgroup::counter(&text, "oom_kill");
     let mut log = Parser::default();
-    text.lines().for_each(|record| drop(log.feed(record)));
+    text.lines().for_each(|record| drop((log.feed_record(record), log.feed_line(record))));
 
     let files = Files { read: &|_| Some(text.to_string()), huge_page_sizes: &["2MB".into()] };
     let _ = (v1::read(&files, &|| text.to_string()), v2::read(&files));

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use cgward_host::bundle_state::BundleState;
+use cgward_host::cgroup::Cgroup;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Systemd;
 use cgward_policy::path::{Location, possible_locations};
@@ -62,6 +63,14 @@ struct RuntimeOptions {
     root: String,
 }
 
+impl RuntimeOptions {
+    fn sandboxed_runtime<'a>(&'a self, container: &'a RunningContainer) -> Option<&'a str> {
+        let binary = self.binary_name.rsplit('/').next().unwrap_or_default();
+        let is_sandboxed = |name: &&str| SANDBOXED_RUNTIMES.iter().any(|part| name.contains(part));
+        [container.runtime.as_str(), binary].into_iter().find(is_sandboxed)
+    }
+}
+
 impl Observer<'_> {
     /// `None` if the container has ended.
     pub async fn container(
@@ -72,16 +81,30 @@ impl Observer<'_> {
         if self.host.has_exited(container.pid) { Ok(None) } else { observed.map(Some) }
     }
 
+    /// The cgroup whose limits apply to the container: its own, or else the one that its process is
+    /// in. This is no proof of ownership. `None` if it runs inside its runtime's sandbox.
+    pub fn cgroup_in_effect(&self, container: &RunningContainer) -> io::Result<Option<Cgroup>> {
+        if self.options(container)?.sandboxed_runtime(container).is_some() {
+            return Ok(None);
+        }
+        match self.place(container, &[])?.0 {
+            Some(owned) => Ok(Some(owned.cgroup)),
+            None => cgroup_of(self.host, container.pid).map(Some),
+        }
+    }
+
+    fn options(&self, container: &RunningContainer) -> io::Result<RuntimeOptions> {
+        let bundle = container.bundle.iter();
+        let options = bundle.map(|bundle| self.read_json(&bundle.join("options.json"))).next();
+        Ok(options.transpose()?.flatten().unwrap_or_default())
+    }
+
     async fn running_container(
         &self,
         container: &RunningContainer,
     ) -> io::Result<ObservedContainer> {
-        let bundle = container.bundle.iter();
-        let options = bundle.map(|bundle| self.read_json(&bundle.join("options.json"))).next();
-        let options: RuntimeOptions = options.transpose()?.flatten().unwrap_or_default();
-        let binary = options.binary_name.rsplit('/').next().unwrap_or_default();
-        let is_sandboxed = |name: &&str| SANDBOXED_RUNTIMES.iter().any(|part| name.contains(part));
-        if let Some(runtime) = [container.runtime.as_str(), binary].into_iter().find(is_sandboxed) {
+        let options = self.options(container)?;
+        if let Some(runtime) = options.sandboxed_runtime(container) {
             let placement = Placement::Sandboxed(runtime.to_owned());
             return Ok(ObservedContainer { limits: None, placement });
         }

@@ -11,7 +11,7 @@
 
 pub mod ancestry;
 mod apply;
-mod cgroup_files;
+pub mod cgroup_files;
 pub mod container;
 pub mod intent;
 pub mod lifecycle;

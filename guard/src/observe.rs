@@ -10,9 +10,10 @@ use cgward_host::unit_files::UnitFiles;
 use cgward_host::{Host, UnitManager};
 use cgward_policy::CgroupVersion::V1;
 use cgward_policy::devices::{self, Grant};
+use cgward_policy::expected::Expected;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::{Node, Systemd};
-use cgward_policy::path::slice_of;
+use cgward_policy::path::{Location, slice_of};
 use cgward_policy::snapshot::CgroupSnapshot;
 use cgward_policy::table::Role;
 use cgward_policy::unit::{Rewrite, Unit};
@@ -63,7 +64,8 @@ impl<'a> Observer<'a> {
         Ok(observer)
     }
 
-    pub(crate) fn without_bus(host: &'a dyn Host, node: Node) -> Self {
+    /// For looking at cgroups alone, and not at their units in memory.
+    pub fn without_bus(host: &'a dyn Host, node: Node) -> Self {
         let units = UnitFiles::under(host, Path::new("/"));
         Self { host, node, units, manager: None, default_tasks_max: None }
     }
@@ -123,6 +125,18 @@ impl<'a> Observer<'a> {
         let tighter = wanted.limits.iter().filter_map(|asked| self.tighter(&ancestors, asked));
         *tighter_ancestors = tighter.collect();
         observation
+    }
+
+    /// Observes a cgroup above the containers, such as a pod's, which its path alone identifies.
+    pub async fn level(&self, path: &str, expected: &Expected) -> io::Result<Observation> {
+        let name = slice_of(path);
+        let is_unit = self.node.systemd != Systemd::Absent
+            && (name.ends_with(".slice") || name.ends_with(".service"));
+        let location = Location { path: path.to_owned(), unit: is_unit.then(|| name.to_owned()) };
+        let owned = OwnedCgroup::named(self.host, &location)?;
+        let files = Wanted { limits: expected.files(&self.node), ..Wanted::default() };
+        let wanted = expected.wanted(&self.observe_briefly(&owned, files).snapshot);
+        Ok(self.observe(&owned, wanted).await)
     }
 
     fn read_files(&self, cgroup: &Cgroup, files: &[Limit], snapshot: &mut CgroupSnapshot) {

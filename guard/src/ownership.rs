@@ -5,11 +5,9 @@ use std::path::Path;
 
 use cgward_host::Host;
 use cgward_host::cgroup::Cgroup;
+use cgward_policy::level::CRUN_SUBGROUP;
 use cgward_policy::limit::Limit;
 use cgward_policy::path::Location;
-
-/// Where crun puts the process and its limits, below the scope.
-const CRUN_SUBGROUP: &str = "/container";
 
 /// The cgroup that carries a target's limits.
 #[derive(Clone, Debug)]
@@ -67,7 +65,7 @@ impl OwnedCgroup {
 }
 
 /// The path by which a cgroup is known. On v1 it is the same in every hierarchy, unless relative.
-pub(crate) fn main_path(cgroup: &Cgroup) -> &str {
+pub fn main_path(cgroup: &Cgroup) -> &str {
     cgroup.path("cpu").or(cgroup.path("memory")).unwrap_or_default()
 }
 

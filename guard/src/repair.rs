@@ -11,7 +11,7 @@ use crate::observe::Observation;
 
 /// A resize changes the cgroup a moment before it is recorded anywhere, and looks like drift
 /// meanwhile. So a target must look the same twice, this far apart, before it is repaired.
-const SETTLE: Duration = Duration::from_secs(1);
+pub const SETTLE: Duration = Duration::from_secs(1);
 /// How often to start again with a target that keeps changing.
 const ROUNDS: usize = 4;
 

@@ -1,55 +1,57 @@
 //! The OOM killer's reports in the kernel's log, which outlive the victim's cgroup.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::time::{Duration, SystemTime};
+
+use cgward_policy::oom::{Kill, OomScope};
+use nix::errno::Errno;
+use nix::time::ClockId;
 
 /// The inode of the host's PID namespace. The log's process ids belong to that namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const MAX_RECORD_BYTES: usize = 8192;
-
-/// One killed process. The kernel always logs its pid before it can exit. The cgroups come from a
-/// summary line, which the kernel leaves out when it is rate limiting.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Kill {
-    pub pid: i32,
-    pub victim_cgroup: Option<String>,
-    pub limit: Option<OomScope>,
-}
-
-/// Whose memory ran out.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum OomScope {
-    Node,
-    Cgroup(String),
-}
+/// The actions of `syslog(2)`.
+const READ_ALL: i32 = 3;
+const SIZE_BUFFER: i32 = 10;
 
 #[derive(Default)]
 pub struct Parser {
+    /// The limit that the report being read has named.
+    limit: Option<u64>,
     /// What the last summary line said of the kill that follows it.
     from_summary: Kill,
 }
 
 impl Parser {
     /// Takes one record of `/dev/kmsg`: `PRIORITY,SEQUENCE,TIME,FLAGS;TEXT`.
-    pub fn feed(&mut self, record: &str) -> Option<Kill> {
+    pub fn feed_record(&mut self, record: &str) -> Option<Kill> {
         let (header, text) = record.lines().next()?.split_once(';')?;
+        self.feed(header.split(',').next()?, text)
+    }
+
+    /// Takes one line of `syslog(2)`: `<PRIORITY>[SECONDS] TEXT`. The time can be switched off, and
+    /// the caller's id may follow it in brackets of its own.
+    pub fn feed_line(&mut self, line: &str) -> Option<Kill> {
+        let (priority, rest) = line.strip_prefix('<')?.split_once('>')?;
+        let stamped = rest.strip_prefix('[').and_then(|rest| rest.split_once("] "));
+        let (stamp, text) = stamped.unwrap_or(("", rest));
+        let seconds = stamp.split(']').next()?.trim().parse().ok();
+        let since_boot = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        Some(Kill { since_boot, ..self.feed(priority, text)? })
+    }
+
+    fn feed(&mut self, priority: &str, text: &str) -> Option<Kill> {
         // A priority of 8 or more marks a line that a program wrote, which could be forged.
-        header.split(',').next()?.parse::<u32>().ok().filter(|&priority| priority < 8)?;
+        priority.parse::<u32>().ok().filter(|&priority| priority < 8)?;
+        if let Some(usage) = text.strip_prefix("memory: usage ") {
+            let (kibibytes, _) = usage.split_once("limit ")?.1.split_once("kB")?;
+            self.limit = kibibytes.parse::<u64>().ok()?.checked_mul(1024);
+            return None;
+        }
         if let Some(summary) = text.strip_prefix("oom-kill:") {
-            // The victim's name comes after the cgroups. A process chooses its name, so it may
-            // imitate any field.
-            let (cgroups, task) = summary.split_once(",task=")?;
-            let (limit, victim) = cgroups.split_once(",task_memcg=")?;
-            self.from_summary = Kill {
-                pid: task.rsplit_once(",pid=")?.1.split(',').next()?.parse().ok()?,
-                victim_cgroup: Some(victim.to_owned()),
-                limit: Some(
-                    limit
-                        .split_once(",oom_memcg=")
-                        .map_or(OomScope::Node, |(_, path)| OomScope::Cgroup(path.to_owned())),
-                ),
-            };
+            self.from_summary = Self::summary(summary, self.limit.take())?;
             return None;
         }
         let (cause, victim) = text.split_once("Killed process ")?;
@@ -57,22 +59,58 @@ impl Parser {
         if !(of_node || cause.is_empty() || cause.starts_with("Memory cgroup out of memory")) {
             return None;
         }
-        let pid = victim.split(' ').next()?.parse().ok()?;
-        let without_summary =
-            Kill { pid, victim_cgroup: None, limit: of_node.then_some(OomScope::Node) };
-        Some(
-            Some(std::mem::take(&mut self.from_summary))
-                .filter(|kill| kill.pid == pid)
-                .unwrap_or(without_summary),
-        )
+        let (pid, rest) = victim.split_once(" (")?;
+        let pid = pid.parse().ok()?;
+        let process = rest.rsplit_once(") total-vm").map(|(name, _)| name.to_owned());
+        let reported = Some(std::mem::take(&mut self.from_summary)).filter(|kill| kill.pid == pid);
+        let unreported = Kill { pid, scope: of_node.then_some(OomScope::Node), ..Kill::default() };
+        Some(Kill { process, ..reported.unwrap_or(unreported) })
     }
+
+    fn summary(text: &str, limit: Option<u64>) -> Option<Kill> {
+        // The victim's name comes after the cgroups. A process chooses its name, so it may imitate
+        // any field.
+        let (cgroups, task) = text.split_once(",task=")?;
+        let (scope, victim) = cgroups.split_once(",task_memcg=")?;
+        let fired = scope.split_once(",oom_memcg=").map(|(_, path)| path.to_owned());
+        Some(Kill {
+            pid: task.rsplit_once(",pid=")?.1.split(',').next()?.parse().ok()?,
+            victim_cgroup: Some(victim.to_owned()),
+            limit: limit.filter(|_| fired.is_some()),
+            scope: Some(fired.map_or(OomScope::Node, OomScope::Cgroup)),
+            ..Kill::default()
+        })
+    }
+}
+
+/// Every kill that the log still holds, oldest first. Unlike [`KernelLog`] it needs no device, so it
+/// works in a pod that has `CAP_SYSLOG`.
+#[allow(unsafe_code)]
+pub fn past_kills() -> io::Result<Vec<Kill>> {
+    // SAFETY: this action only returns a size, and ignores the buffer.
+    let size = Errno::result(unsafe { libc::klogctl(SIZE_BUFFER, std::ptr::null_mut(), 0) })?;
+    // That size leaves out each line's priority and time.
+    let size = size.saturating_mul(2);
+    let mut buffer = vec![0u8; size as usize];
+    // SAFETY: the kernel writes at most `size` bytes, which is the buffer's length.
+    let length = unsafe { libc::klogctl(READ_ALL, buffer.as_mut_ptr().cast(), size) };
+    buffer.truncate(Errno::result(length)? as usize);
+    let mut parser = Parser::default();
+    Ok(String::from_utf8_lossy(&buffer).lines().filter_map(|line| parser.feed_line(line)).collect())
+}
+
+/// When a kill happened by the wall clock. The log's clock stands still during a suspend, so a kill
+/// before one seems later than it was.
+pub fn time_of(kill: &Kill) -> Option<SystemTime> {
+    let now = Duration::from(ClockId::CLOCK_MONOTONIC.now().ok()?);
+    SystemTime::now().checked_sub(now.saturating_sub(kill.since_boot?))
 }
 
 /// `/dev/kmsg`. It is read on demand and never polled, so it does not wake an idle shim.
 pub struct KernelLog {
     file: File,
     parser: Parser,
-    /// Whether the log's process ids are the ones that this shim sees.
+    /// Whether the log's process ids are the ones that this process sees.
     pub shares_pids: bool,
 }
 
@@ -95,9 +133,8 @@ impl KernelLog {
         let mut record = vec![0; MAX_RECORD_BYTES];
         loop {
             match self.file.read(&mut record) {
-                Ok(length @ 1..) => {
-                    kills.extend(self.parser.feed(&String::from_utf8_lossy(&record[..length])))
-                }
+                Ok(length @ 1..) => kills
+                    .extend(self.parser.feed_record(&String::from_utf8_lossy(&record[..length]))),
                 // The kernel has overwritten records that we had not read. Go on with the next.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 _ => return kills,
@@ -112,24 +149,30 @@ mod tests {
 
     fn kills(lines: &[&str]) -> Vec<Kill> {
         let mut parser = Parser::default();
-        lines.iter().filter_map(|line| parser.feed(line)).collect()
+        lines.iter().filter_map(|line| parser.feed_record(line)).collect()
+    }
+
+    fn kill(pid: i32, process: &str) -> Kill {
+        Kill { pid, process: Some(process.into()), ..Kill::default() }
     }
 
     #[test]
     fn a_kill_has_its_cgroups_only_after_a_summary_line() {
         let found = kills(&[
+            "6,0,1,-;memory: usage 20476kB, limit 20480kB, failcnt 21\n",
             "6,1,2,-;oom-kill:constraint=CONSTRAINT_MEMCG,cpuset=c,oom_memcg=/pod,task_memcg=/pod/a,task=x,pid=1,pid=40,uid=0\n",
             "3,2,3,-;Memory cgroup out of memory: Killed process 40 (x,pid=1) total-vm:1kB\n",
             "3,3,4,-;Memory cgroup out of memory: Killed process 41 (dd) total-vm:1kB\n",
-            "3,4,5,-;Out of memory: Killed process 42 (dd) total-vm:1kB\n",
+            "3,4,5,-;Out of memory: Killed process 42 (a (b)) total-vm:1kB\n",
         ]);
         let from_summary = Kill {
-            pid: 40,
             victim_cgroup: Some("/pod/a".into()),
-            limit: Some(OomScope::Cgroup("/pod".into())),
+            scope: Some(OomScope::Cgroup("/pod".into())),
+            limit: Some(20 << 20),
+            ..kill(40, "x,pid=1")
         };
-        let of_node = Kill { pid: 42, limit: Some(OomScope::Node), ..Kill::default() };
-        assert_eq!(found, [from_summary, Kill { pid: 41, ..Kill::default() }, of_node]);
+        let of_node = Kill { scope: Some(OomScope::Node), ..kill(42, "a (b)") };
+        assert_eq!(found, [from_summary, kill(41, "dd"), of_node]);
     }
 
     #[test]
@@ -139,5 +182,15 @@ mod tests {
             "6,1,2,-;Killed process 8[9]: segfault\n",
         ];
         assert_eq!(kills(&lines), []);
+    }
+
+    #[test]
+    fn a_line_of_syslog_may_have_a_time_and_a_caller() {
+        let time = Some(Duration::from_millis(12_500));
+        for (stamp, since_boot) in [("[   12.500000] ", time), ("[12.5][ T7] ", time), ("", None)] {
+            let line = format!("<3>{stamp}Killed process 7 (dd) total-vm:1kB");
+            let expected = Kill { since_boot, ..kill(7, "dd") };
+            assert_eq!(Parser::default().feed_line(&line), Some(expected));
+        }
     }
 }

@@ -12,6 +12,7 @@ pub mod config;
 mod devices;
 pub mod files;
 mod host;
+pub mod kernel_log;
 mod live;
 pub mod logind;
 pub mod manager;

@@ -1,10 +1,12 @@
 //! The node's record of what the rules did: one JSON object per line, appended by every shim.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use cgward_policy::verdict::Note;
 use serde::{Deserialize, Serialize};
@@ -34,6 +36,34 @@ impl Event {
     pub fn now(container_id: &str, note: Note) -> Self {
         let time = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         Self { version: FORMAT_VERSION, time, container_id: container_id.to_owned(), note }
+    }
+
+    pub fn at(&self) -> Option<SystemTime> {
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.time))
+    }
+}
+
+/// Tells, of each read of the record, which events are new.
+#[derive(Default)]
+pub struct NewEvents {
+    /// Hashes of the events in the last two reads. One is not enough, because a read during a
+    /// rotation misses a whole file.
+    seen: [HashSet<u64>; 2],
+}
+
+impl NewEvents {
+    pub fn among<'a>(&mut self, record: &'a [Event]) -> Vec<&'a Event> {
+        let key = |Event { time, container_id, note, .. }: &Event| {
+            let mut hasher = DefaultHasher::new();
+            (time, container_id, &note.finding.id, note.action, &note.finding.message)
+                .hash(&mut hasher);
+            hasher.finish()
+        };
+        let is_new = |event: &&Event| !self.seen.iter().any(|seen| seen.contains(&key(event)));
+        let new = record.iter().filter(is_new).collect();
+        self.seen.swap(0, 1);
+        self.seen[0] = record.iter().map(key).collect();
+        new
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -97,6 +97,19 @@ impl<'t> Cluster<'t> {
         let args: Vec<_> =
             ["wait", "--for=condition=Ready", TIMEOUT, "pod"].into_iter().chain(names).collect();
         self.explained(self.kubectl(&args)).map(drop)
+    }
+
+    /// Begins an in-place resize of some of a pod's `containers`.
+    pub fn resize(&self, pod: &str, containers: Value) -> Result<()> {
+        let patch = json!({"spec": {"containers": containers}}).to_string();
+        self.kubectl(&["patch", "pod", pod, "--subresource=resize", "--patch", &patch]).map(drop)
+    }
+
+    /// Runs `kubectl cgward`, with the plugin on the `PATH` as a user has it.
+    pub fn plugin(&self, args: &[&str]) -> Result<Output> {
+        let path = format!("{}:{}:/usr/bin:/bin", self.programs.display(), deploy_dir().display());
+        let mut kubectl = client(&self.programs.join("kubectl"), self.home.path());
+        Ok(kubectl.env("PATH", path).arg("cgward").args(args).output()?)
     }
 
     pub fn helm(&self, args: &[&str]) -> Result<String> {

@@ -9,7 +9,7 @@ use nix::unistd::geteuid;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
-use crate::root::file_name;
+use crate::root::{Root, file_name};
 
 /// `USER_HZ`, the same on every architecture that Kubernetes runs on.
 const TICK: Duration = Duration::from_millis(10);
@@ -73,6 +73,15 @@ impl Process {
             stats.iter().filter(is_daemon).filter_map(read_daemon).collect();
         daemons.sort_by_key(|daemon| daemon.started);
         daemons
+    }
+
+    /// Whether a file has been written since this process started.
+    pub fn predates(&self, root: &Root, path: &Path) -> bool {
+        // A process's start time is only accurate to a clock tick or two.
+        const CLOCK_SLACK: Duration = Duration::from_millis(100);
+        let written = root.metadata(path).and_then(|metadata| metadata.modified().ok());
+        // A time in the future means a wrong clock, not an edit.
+        written.is_some_and(|at| at > self.started + CLOCK_SLACK && at.elapsed().is_ok())
     }
 
     /// The program's name. k3s rewrites its command line into one argument, such as `k3s server`.

@@ -23,12 +23,14 @@ pub enum DriftId {
     DropInOverride,
     ControllerDisabled,
     AncestorTighter,
+    CgroupLeaked,
+    CgroupsDying,
     Unknown,
     LimitHeld,
 }
 
 impl DriftId {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::OutsidePod,
         Self::SandboxedRuntime,
         Self::LimitLost,
@@ -40,6 +42,8 @@ impl DriftId {
         Self::DropInOverride,
         Self::ControllerDisabled,
         Self::AncestorTighter,
+        Self::CgroupLeaked,
+        Self::CgroupsDying,
         Self::Unknown,
         Self::LimitHeld,
     ];
@@ -57,6 +61,8 @@ impl DriftId {
             Self::DropInOverride => "drop-in-override",
             Self::ControllerDisabled => "controller-disabled",
             Self::AncestorTighter => "ancestor-tighter",
+            Self::CgroupLeaked => "cgroup-leaked",
+            Self::CgroupsDying => "cgroups-dying",
             Self::Unknown => "drift-unknown",
             Self::LimitHeld => "limit-held",
         }

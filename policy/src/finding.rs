@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::level::Level;
+
 /// How a check came out. `Unknown` means that it could not be made, which is never healthy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,6 +61,15 @@ pub struct Finding {
     pub files: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub subject: Option<Subject>,
+    /// The level of `bound_by` if there is one, else of `cgroup`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub level: Option<Level>,
+    /// The cgroup that it is about, as a path from the hierarchy's root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<String>,
+    /// The cgroup whose limit applied.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bound_by: Option<String>,
 }
 
 impl Finding {
@@ -70,7 +81,16 @@ impl Finding {
             remedy: None,
             files: Vec::new(),
             subject: None,
+            level: None,
+            cgroup: None,
+            bound_by: None,
         }
+    }
+
+    /// What it is about, for people: the subject, or else the cgroup.
+    pub fn name(&self) -> Option<String> {
+        let subject = self.subject.as_ref().map(ToString::to_string);
+        subject.filter(|name| !name.is_empty()).or_else(|| self.cgroup.clone())
     }
 
     #[must_use]

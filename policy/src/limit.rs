@@ -151,6 +151,12 @@ impl Limit {
         Some(limit.with(limit.file.format.parse(text)?))
     }
 
+    /// The limit on huge pages of a size such as `2MB`.
+    pub fn of_huge_pages(size: &str, bytes: u64, node: &Node) -> Option<Self> {
+        let (file, _) = table::files(node.cgroup).find(|(file, _)| file.name.contains('*'))?;
+        Self::new(&file.name.replace('*', size), Value::Number(bytes), node)
+    }
+
     /// The same file, holding exactly this value.
     #[must_use]
     pub fn with(&self, value: Value) -> Self {
@@ -234,8 +240,11 @@ impl Limit {
 
     /// Whether it asks for nothing, and so needs neither a controller nor a file.
     pub fn asks_nothing(&self) -> bool {
+        self.is_unlimited() || (self.value == Value::Number(0) && self.kind == Kind::Optional)
+    }
+
+    pub fn is_unlimited(&self) -> bool {
         match &self.value {
-            Value::Number(0) => self.kind == Kind::Optional,
             Value::Number(amount) => *amount == MAX,
             Value::Bandwidth(pair) => !pair.is_limited(),
             _ => false,

@@ -38,10 +38,11 @@ pub enum Kind {
     Optional,
 }
 
-/// Marks the few resources that the kernel, systemd or a rule ties to another.
+/// Marks the few resources that are tied to another, or that a rule or a command singles out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Independent,
+    CpuQuota,
     /// May not exceed the CPU quota, and is rescaled with it.
     CpuBurst,
     /// While it is 1, the kernel refuses a CPU weight. systemd says so with a weight of zero.
@@ -49,6 +50,9 @@ pub enum Role {
     CpuWeight,
     /// Lowering it below what is in use kills the container.
     MemoryLimit,
+    /// Above it, the kernel slows the processes down and kills none.
+    MemoryHigh,
+    PidsLimit,
     /// An upper limit too, though optional. On v1 it includes the memory limit.
     SwapLimit,
     /// Takes `blockIO.weight` where the kernel has the BFQ scheduler.
@@ -109,6 +113,7 @@ pub static RESOURCES: &[Resource] = {
     use asked::{cpu_list, nonzero, signed};
     &[
         field(HardLimit, &["cpu.quota", "cpu.period"], &["cpu_quota", "cpu_period"], asked::bandwidth)
+            .role(Role::CpuQuota)
             .v1(signed_file(V1_QUOTA, Bandwidth).property(QUOTA_PROPERTY, 213, MAX).sent(Sent::ByEveryRuntime))
             .v2(file("cpu.max", Bandwidth).property(QUOTA_PROPERTY, 232, MAX).sent(Sent::ByEveryRuntime)),
         field(Optional, &["cpu.burst"], &["cpu_burst"], |spec| spec.cpu()?.burst().map(Into::into))
@@ -147,12 +152,13 @@ pub static RESOURCES: &[Resource] = {
         field(Optional, &["memory.swappiness"], &[], |spec| spec.memory()?.swappiness().filter(|&n| n <= 200).map(Into::into))
             .v1(file("memory.swappiness", Number)),
         unified(Weight, file("memory.min", Bytes).property("MemoryMin", 240, 0)),
-        unified(HardLimit, file("memory.high", Bytes).property("MemoryHigh", 231, MAX)),
+        unified(HardLimit, file("memory.high", Bytes).property("MemoryHigh", 231, MAX)).role(Role::MemoryHigh),
         unified(Optional, file("memory.zswap.max", Bytes).property("MemoryZSwapMax", 253, MAX).sent(Sent::Never)),
         unified(Optional, file("memory.zswap.writeback", Number).reset_to(1, 256)),
         unified(Optional, file("memory.oom.group", Number).reset_to(0, 243)).role(Role::OomGroup),
         // Runtimes disagree on what a limit of zero means, so that is left to them.
         field(HardLimit, &["pids.limit"], &["pids_limit"], |spec| signed(spec.resources.pids().as_ref()?.limit()))
+            .role(Role::PidsLimit)
             .v1(file("pids.max", Number).property(TASKS_PROPERTY, 227, MAX))
             .v2(file("pids.max", Number).property(TASKS_PROPERTY, 227, MAX)),
         field(Optional, &["blockIO.weight"], &["blkio_weight"], asked::io_weight)

@@ -59,20 +59,38 @@ pub enum Outcome {
     Unknown,
 }
 
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+impl Outcome {
+    pub const ALL: [Self; 6] = [
+        Self::Repaired,
+        Self::Refused,
+        Self::WouldRepair,
+        Self::WouldRefuse,
+        Self::Reported,
+        Self::Unknown,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Repaired => "repaired",
             Self::Refused => "refused",
             Self::WouldRepair => "would-repair",
             Self::WouldRefuse => "would-refuse",
             Self::Reported => "reported",
             Self::Unknown => "unknown",
-        })
+        }
     }
 }
 
-/// What a rule did. The finding's id is the rule's.
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The id of the note that the shim has restored a file which something had reset.
+pub const WRITTEN_BACK: &str = "written-back";
+
+/// What a rule did, under the rule's id, or what else the shim saw happen to a container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {
     #[serde(flatten)]
@@ -92,6 +110,12 @@ impl Note {
 
     pub fn unknown(id: &str, message: &str) -> Self {
         Self::new(id, Outcome::Unknown, message)
+    }
+
+    /// Whether it only says that limits were prepared for a reload, as nearly every container's are.
+    pub fn is_routine(&self) -> bool {
+        self.finding.id == Rule::Durability.id()
+            && matches!(self.action, Outcome::Repaired | Outcome::WouldRepair)
     }
 }
 

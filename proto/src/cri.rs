@@ -31,6 +31,18 @@ impl Cri {
         Ok(self.call::<ListPodSandboxResponse>("ListPodSandbox", &Empty::new()).await?.items)
     }
 
+    /// What containerd knows of a pod, as JSON. Its `config` is what the pod was created with.
+    pub async fn pod_info(&self, id: &str) -> Result<String, Error> {
+        let request = PodSandboxStatusRequest {
+            pod_sandbox_id: id.to_owned(),
+            verbose: true,
+            ..Default::default()
+        };
+        let mut response: PodSandboxStatusResponse =
+            self.call("PodSandboxStatus", &request).await?;
+        Ok(response.info.remove("info").unwrap_or_default())
+    }
+
     /// Returns the new pod's id. An empty `handler` means the default one.
     pub async fn run_pod(&self, config: &PodSandboxConfig, handler: &str) -> Result<String, Error> {
         let request = RunPodSandboxRequest {
@@ -51,6 +63,11 @@ impl Cri {
 
     pub async fn list_containers(&self) -> Result<Vec<Container>, Error> {
         Ok(self.call::<ListContainersResponse>("ListContainers", &Empty::new()).await?.containers)
+    }
+
+    pub async fn container_status(&self, id: &str) -> Result<ContainerStatus, Error> {
+        let response: ContainerStatusResponse = self.call("ContainerStatus", &by_id(id)).await?;
+        Ok(response.status.unwrap_or_default())
     }
 
     /// Returns the new container's id.

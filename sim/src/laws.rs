@@ -271,7 +271,7 @@ pub fn reports_the_truth(world: &World, index: usize, repair: &Repair) -> Check 
 pub fn records_no_repair(before: &World, after: &World) -> Check {
     let new = after.events[before.events.len()..].iter().map(|event| &event.note);
     // The write-back for another container may well have succeeded meanwhile.
-    let mut own = new.filter(|note| !note.finding.message.ends_with("write it back"));
+    let mut own = new.filter(|note| note.finding.id != cgward_policy::verdict::WRITTEN_BACK);
     let repaired = own.find(|note| note.action == Outcome::Repaired);
     require!(repaired.is_none(), "law 7: a failed request recorded {repaired:?}");
     Ok(())

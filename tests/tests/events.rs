@@ -1,6 +1,7 @@
 //! `cgward events`, on a copy of a node's record. The lines are of format 1, as shims store it.
 
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
 
 use cgward_tests::{cgward, cgward_with_memory};
 use serde_json::Value;
@@ -108,4 +109,67 @@ fn what_is_not_a_record_is_never_taken_for_an_empty_one() {
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(code) && errors.contains(words), "{output:?}");
     }
+}
+
+const ROUTINE: &str = r#"
+{"version":1,"time":1700000001000,"container_id":"d1","id":"durability","status":"warn","message":"kept","action":"repaired"}
+{"version":1,"time":1700000002000,"container_id":"d2","id":"durability","status":"warn","message":"kept","action":"repaired"}
+{"version":1,"time":1700000003000,"container_id":"d2","id":"written-back","status":"warn","message":"reset","action":"repaired"}"#;
+
+#[test]
+fn routine_events_are_counted_and_filters_combine() {
+    let record = [("events.1.jsonl", &*format!("{OLDER}{ROUTINE}")), ("events.jsonl", NEWER)];
+    let shown = |arguments: &str| {
+        let output = events(&record, &arguments.split_whitespace().collect::<Vec<_>>());
+        let text = String::from_utf8(output.stdout).unwrap();
+        let ids = text.lines().filter(|line| !line.starts_with(' ')).map(|line| {
+            match line.strip_prefix("The limits of ") {
+                Some(count) => &count[..1],
+                None => line.split_whitespace().nth(2).unwrap_or("none").trim_end_matches(':'),
+            }
+        });
+        ids.collect::<Vec<_>>().join(" ")
+    };
+    for (arguments, expected) in [
+        ("", "driver written-back memory-shrink 2"),
+        ("--all", "driver durability durability written-back memory-shrink"),
+        ("--rule durability,driver", "driver durability durability"),
+        ("--action refused", "memory-shrink"),
+        ("--since 2023-11-14T23:13:22+01:00 --action repaired", "written-back 1"),
+        ("--since 1d", "none"),
+        ("--container shop/web/app", "driver"),
+        ("--pod other/web", "none"),
+    ] {
+        assert_eq!(shown(arguments), expected, "{arguments}");
+    }
+    for (wrong, remedy) in [
+        ("--since=10", "such as 10m"),
+        ("--rule=oom", "oom-killed"),
+        ("--action=fixed", "repaired"),
+    ] {
+        let output = events(&record, &[wrong]);
+        assert!(
+            output.status.code() == Some(64)
+                && String::from_utf8_lossy(&output.stderr).contains(remedy),
+            "{output:?}"
+        );
+    }
+}
+
+#[test]
+fn following_shows_each_event_once_across_a_rotation_and_ends_with_its_reader() {
+    let record = tempfile::tempdir().unwrap();
+    let (current, previous) =
+        (record.path().join("events.jsonl"), record.path().join("events.1.jsonl"));
+    std::fs::write(&current, OLDER).unwrap();
+    let mut command = cgward();
+    command.args(["events", "--follow", "--record"]).arg(record.path());
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.next().unwrap().ends_with("mended"));
+    std::fs::rename(&current, previous).unwrap();
+    std::fs::write(&current, ROUTINE).unwrap();
+    assert!(lines.next().unwrap().ends_with("written-back: reset"));
+    drop(lines);
+    assert_eq!(child.wait().unwrap().code(), Some(0));
 }

@@ -31,8 +31,7 @@ impl Changes {
 }
 
 pub fn line(finding: &Finding) -> String {
-    let subject = finding.subject.as_ref().map(ToString::to_string).filter(|name| !name.is_empty());
-    let subject = subject.map(|name| name + ": ").unwrap_or_default();
+    let subject = finding.name().map(|name| name + ": ").unwrap_or_default();
     format!("{}: {}: {subject}{}", finding.id, finding.status, finding.message)
 }
 

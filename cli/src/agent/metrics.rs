@@ -1,14 +1,17 @@
 //! Prometheus' classic text format, the only one that node_exporter's textfile collector reads.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 use std::time::SystemTime;
 
 use cgward_policy::finding::Status;
+use cgward_policy::level::Level;
 
 use super::label::Handler;
+use super::limits::{ByLevel, Effects};
 use super::repairer::Outcomes;
 use super::scan::Scan;
+use crate::drift::findings::Drift;
 
 struct Family {
     name: &'static str,
@@ -20,6 +23,23 @@ const DRIFTED: Family = Family {
     name: "cgward_drifted_containers",
     help: "Running containers in which a resource is not as asked, or will not be after a reload.",
 };
+const DRIFTED_CGROUPS: Family = Family {
+    name: "cgward_drifted_cgroups",
+    help: "Cgroups of a level that are not as asked, or will not be after a reload.",
+};
+/// Each of these three is for the whole node, then for one pod.
+const OOM_KILLS: [Family; 2] = families(
+    ["cgward_oom_kills_total", "cgward_pod_oom_kills_total"],
+    "OOM kills in containers, by the level whose limit fired.",
+);
+const THROTTLED: [Family; 2] = families(
+    ["cgward_throttled_ratio", "cgward_pod_throttled_ratio"],
+    "The highest share of periods in which a level's CPU limit throttled a container, since the last scan.",
+);
+const PIDS: [Family; 2] = families(
+    ["cgward_pids_used_ratio", "cgward_pod_pids_used_ratio"],
+    "The highest share of a level's limit on processes that is in use.",
+);
 const RULE_ACTIONS: Family = Family {
     name: "cgward_rule_actions_total",
     help: "What the shims' rules did or would have done.",
@@ -34,11 +54,19 @@ const LAST_SCAN: Family = Family {
     help: "When a scan last reached the containers, or 0 if none has.",
 };
 
+const fn families([of_node, of_pod]: [&'static str; 2], help: &'static str) -> [Family; 2] {
+    [Family { name: of_node, help }, Family { name: of_pod, help }]
+}
+
+fn by_level(effects: &Effects) -> [(&'static [Family; 2], &ByLevel); 3] {
+    [(&OOM_KILLS, &effects.oom_kills), (&THROTTLED, &effects.throttled), (&PIDS, &effects.pids)]
+}
+
 impl Family {
     fn text<const N: usize>(
         &self,
         labels: [&str; N],
-        samples: impl IntoIterator<Item = ([impl AsRef<str>; N], u64)>,
+        samples: impl IntoIterator<Item = ([impl AsRef<str>; N], impl Display)>,
     ) -> String {
         let Self { name, help } = self;
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -68,7 +96,7 @@ pub fn last_scan(time: Option<SystemTime>) -> String {
 }
 
 pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemTime>) -> String {
-    let mut findings = BTreeMap::new();
+    let mut findings = BTreeMap::<_, u64>::new();
     for finding in scan.findings() {
         *findings.entry([finding.id.clone(), finding.status.to_string()]).or_default() += 1;
     }
@@ -77,9 +105,17 @@ pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemT
         let Outcomes { done, failed, deferred } = *outcomes;
         REPAIRS.text(["result"], [(["done"], done), (["failed"], failed), (["deferred"], deferred)])
     });
+    let effects = by_level(&scan.effects).map(|([family, _], figures)| {
+        family.text(
+            ["level"],
+            figures.of_node.iter().map(|(level, figure)| ([level.to_string()], figure)),
+        )
+    });
     [
         FINDINGS.text(["id", "status"], findings),
-        DRIFTED.text(["resource"], drifted(scan)),
+        DRIFTED.text(["resource"], drifted(scan, resource_of_container)),
+        DRIFTED_CGROUPS.text(["level"], drifted(scan, level_of_cgroup)),
+        effects.concat(),
         RULE_ACTIONS.text(["rule", "action"], actions),
         SHIMS.text(["version"], scan.shims.iter().map(|(version, &count)| ([version], count))),
         HANDLER.single((scan.handler == Handler::Works).into()),
@@ -89,18 +125,41 @@ pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemT
     .concat()
 }
 
-/// Counts the drifted containers of each resource. One that could not be checked gets no series,
-/// because a zero would mean "healthy".
-fn drifted(scan: &Scan) -> impl Iterator<Item = ([&str; 1], u64)> {
-    let mut by_resource: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+pub fn of_pods(effects: &Effects) -> String {
+    let texts = by_level(effects).map(|([_, family], figures)| {
+        let samples = figures.of_pods.iter();
+        let samples = samples.map(|(((namespace, pod), level), it)| {
+            ([namespace.clone(), pod.clone(), level.to_string()], it)
+        });
+        family.text(["namespace", "pod", "level"], samples)
+    });
+    texts.concat()
+}
+
+fn resource_of_container(drift: &Drift) -> Option<String> {
+    drift.resource.clone().filter(|_| !drift.container_id.is_empty())
+}
+
+fn level_of_cgroup(drift: &Drift) -> Option<String> {
+    let level = if drift.container_id.is_empty() { drift.finding.level? } else { Level::Container };
+    Some(level.to_string())
+}
+
+/// Counts the drifted cgroups for each value of a label. A value for which nothing could be checked
+/// gets no series, because a zero would mean "healthy".
+fn drifted(
+    scan: &Scan,
+    label: fn(&Drift) -> Option<String>,
+) -> impl Iterator<Item = ([String; 1], usize)> {
+    let mut by_label: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
     for drift in scan.containers.iter().flatten() {
         let status = drift.finding.status;
-        if let Some(resource) = drift.resource.as_ref().filter(|_| status != Status::Unknown) {
-            let containers = by_resource.entry(resource).or_default();
-            containers.extend((status > Status::Pass).then_some(drift.container_id.as_str()));
+        if let Some(value) = label(drift).filter(|_| status != Status::Unknown) {
+            let has_drifted = status > Status::Pass && !drift.is_rounding;
+            by_label.entry(value).or_default().extend(has_drifted.then_some(drift.target()));
         }
     }
-    by_resource.into_iter().map(|(resource, containers)| ([resource], containers.len() as u64))
+    by_label.into_iter().map(|(value, targets)| ([value], targets.len()))
 }
 
 #[cfg(test)]
@@ -108,7 +167,6 @@ mod tests {
     use cgward_policy::finding::Finding;
 
     use super::*;
-    use crate::drift::findings::Drift;
 
     fn drift(container: &str, resource: &str, id: &str, status: Status) -> Drift {
         Drift {
@@ -142,6 +200,7 @@ mod tests {
             r#"cgward_drifted_containers{resource="cpu.max"} 0"#,
             r#"cgward_drifted_containers{resource="memory.max"} 2"#,
             r#"cgward_drifted_containers{resource="pids.max"} 0"#,
+            r#"cgward_drifted_cgroups{level="container"} 2"#,
             "cgward_handler_working 0",
             "cgward_last_scan_timestamp_seconds 0",
         ];
@@ -157,7 +216,8 @@ mod tests {
     #[test]
     fn the_manual_lists_each_metric_and_the_alerts_use_no_other() {
         let manual = include_str!("../../../docs/fleet.md");
-        let text = render(&Scan::default(), Some(&Outcomes::default()), None);
+        let text = render(&Scan::default(), Some(&Outcomes::default()), None)
+            + &of_pods(&Effects::default());
         let names: BTreeSet<_> = text
             .lines()
             .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())

@@ -2,6 +2,7 @@
 
 mod changes;
 mod label;
+mod limits;
 mod metrics;
 pub mod on_host;
 mod reloads;
@@ -49,10 +50,13 @@ pub struct Args {
     /// Scan once, print the metrics unless --textfile takes them, and exit as `doctor` does
     #[arg(long)]
     once: bool,
-    /// Repair drifted containers, as `cgward fix --container` does
+    /// Also publish OOM kills, throttling and pids for each pod, with its namespace and name as labels
+    #[arg(long)]
+    pod_metrics: bool,
+    /// Repair drifted cgroups, as `cgward fix` does
     #[arg(long, conflicts_with = "sysroot")]
     repair: bool,
-    /// Repair at most this many containers in any minute
+    /// Repair at most this many cgroups in any minute
     #[arg(long, value_name = "COUNT", default_value_t = 30, requires = "repair",
           conflicts_with = "sysroot", value_parser = value_parser!(u16).range(1..))]
     max_repairs: u16,
@@ -74,7 +78,7 @@ impl Args {
 }
 
 pub async fn run(args: Args, global: &Global) -> Result<Exit> {
-    let mut scanner = Scanner::new(&args.target, global, &args.handler)?;
+    let mut scanner = Scanner::new(&args.target, global, &args.handler, args.once)?;
     args.textfile.as_deref().map(check_textfile).transpose()?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -150,7 +154,10 @@ impl Publisher<'_> {
         if let Err(error) = label::update(&args.features_dir, scan.handler, now + args.validity()) {
             scan.node.push(trouble("node-label", &error));
         }
-        let metrics = metrics::render(scan, repairer.map(Repairer::outcomes), self.last_good);
+        let mut metrics = metrics::render(scan, repairer.map(Repairer::outcomes), self.last_good);
+        if args.pod_metrics {
+            metrics += &metrics::of_pods(&scan.effects);
+        }
         self.page.send_replace(Page { metrics: metrics.as_str().into(), good_until });
         let Some(path) = &args.textfile else { return Ok(()) };
         write_atomic(path, metrics.as_bytes(), 0o644, Persistence::Volatile)

@@ -15,7 +15,8 @@ use super::scan::Scan;
 use super::trouble;
 use crate::Global;
 use crate::drift::findings::Drift;
-use crate::drift::{self, repair};
+use crate::drift::repair;
+use crate::drift::survey::{Look, Survey};
 use crate::report::{Report, note};
 use crate::running::Running;
 
@@ -52,7 +53,7 @@ impl Repairer {
             own.push(trouble("repair", &error));
         }
         if self.outcomes.done + self.outcomes.failed > before {
-            scan.look_at_containers(global).await;
+            scan.look_at_cgroups(global).await;
         }
         let open = scan.containers.iter().flatten().filter(|drift| needs_repair(drift));
         own.extend(open.filter(|drift| self.has_given_up(drift)).map(given_up));
@@ -62,34 +63,33 @@ impl Repairer {
     fn has_given_up(&self, drift: &Drift) -> bool {
         // A v1 CPU pair is two files, and is repaired as one.
         let file = drift.resource.as_deref().unwrap_or_default().replace(V1_PERIOD, V1_QUOTA);
-        self.backoff.has_given_up(&drift.container_id, &file)
+        self.backoff.has_given_up(drift.target(), &file)
     }
 
     async fn round(&mut self, scan: &Scan, global: &Global, reloads: u64) -> Result<()> {
         let Some(drifts) = &scan.containers else { return Ok(()) };
-        self.backoff.forget_unless(|id| drifts.iter().any(|drift| drift.container_id == id));
+        self.backoff.forget_unless(|id| drifts.iter().any(|drift| drift.target() == id));
         let due: Vec<&Drift> = drifts.iter().filter(|drift| needs_repair(drift)).collect();
         if due.is_empty() {
             return Ok(());
         }
-        let (running, observer) = (Running::list(global, None).await?, drift::observer().await?);
-        let ignore = repair::ignored()?;
+        let running = Running::list(global, None).await?;
+        let (survey, ignore) = (Survey::of(&running).await?, repair::ignored()?);
         let mut targets = Vec::new();
-        for task in &running.tasks {
-            let own = due.iter().filter(|drift| drift.container_id == task.id);
+        for target in survey.targets() {
+            let own = due.iter().filter(|drift| drift.target() == target.key());
             // What cannot be observed now is in the next scan's findings.
-            if let Some(worst) = own.map(|drift| drift.finding.status).max()
-                && let (subject, Ok(Some(observed))) = running.observe(&observer, task).await
-            {
-                targets.extend(observed.limits.map(|first| (worst, task, subject, first)));
+            if let Some(worst) = own.map(|drift| drift.finding.status).max() {
+                let Look { subject, repairable, .. } = survey.look(target).await;
+                targets.extend(repairable.map(|first| (worst, target, subject, first)));
             }
         }
         targets.sort_by_key(|&(worst, ..)| Reverse(worst));
         let started = Instant::now();
-        for (_, task, subject, first) in targets {
+        for (_, target, subject, first) in targets {
             let decision = match started.elapsed() > ROUND_LIMIT {
                 true => Decision::Later,
-                false => self.backoff.decide(&task.id, &first, &ignore, reloads),
+                false => self.backoff.decide(target.key(), &first, &ignore, reloads),
             };
             let excluded = match decision {
                 Decision::RepairExcept(given_up) => given_up,
@@ -101,14 +101,15 @@ impl Repairer {
             };
             let restrictions =
                 Restrictions { ignore: &ignore, excluded: &excluded, files_only: false };
-            let repair = repair::repair_task(&running, &observer, task, first, restrictions).await;
+            let cgroup = first.cgroup.path().to_owned();
+            let repair = repair::repair_target(&survey, target, first, restrictions).await;
             match repair.outcome {
                 RepairOutcome::Done => self.outcomes.done += 1,
                 RepairOutcome::Failed(_) | RepairOutcome::Unknown(_) => self.outcomes.failed += 1,
                 RepairOutcome::NothingToDo | RepairOutcome::Gone => {}
             }
             for finding in repair::outcome(&repair) {
-                note(&line(&finding.with_subject(subject.clone())));
+                note(&line(&repair::about(finding, target, &subject, &cgroup)));
             }
         }
         Ok(())
@@ -123,7 +124,8 @@ fn given_up(drift: &Drift) -> Finding {
     let resource = drift.resource.as_deref().unwrap_or_default();
     let message =
         format!("{resource} did not hold after {ATTEMPTS} repairs, and is now left alone");
-    let remedy = "stop whatever else writes it, then run `cgward fix --container ID`";
+    let remedy = "stop whatever else writes it, then run `cgward fix --all`";
     let finding = Finding::new("repair-abandoned", Status::Warn, message).with_remedy(remedy);
-    Finding { subject: drift.finding.subject.clone(), ..finding }
+    let Finding { subject, level, cgroup, .. } = drift.finding.clone();
+    Finding { subject, level, cgroup, ..finding }
 }

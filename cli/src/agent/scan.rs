@@ -12,6 +12,7 @@ use cgward_policy::finding::{Finding, Status};
 use tokio::time::timeout;
 
 use super::label::{self, Handler};
+use super::limits::{Effects, LimitWatch};
 use super::tally::{Counts, Tally};
 use super::{shims, trouble};
 use crate::drift::findings::Drift;
@@ -27,11 +28,12 @@ pub const DEADLINE: Duration = Duration::from_secs(180);
 pub struct Scan {
     /// `doctor`'s findings, and the agent's own.
     pub node: Vec<Finding>,
-    /// Every file of every container. `None` if the containers could not be listed.
+    /// Every file of every cgroup. `None` if the containers could not be listed.
     pub containers: Option<Vec<Drift>>,
     pub handler: Handler,
     pub shims: BTreeMap<String, u64>,
     pub actions: Counts,
+    pub effects: Effects,
     pub config: Config,
 }
 
@@ -47,15 +49,18 @@ impl Scan {
         self.containers.is_some()
     }
 
-    pub async fn look_at_containers(&mut self, global: &Global) {
-        let looking = async { drift::scan(&Running::list(global, None).await?).await };
-        self.containers = match within_deadline(looking).await.flatten() {
-            Ok(found) => Some(Report::new(found, ()).ignoring(&self.config).findings),
-            Err(error) => {
-                self.node.push(Drift::unknown(format!("{error:#}")).finding);
-                None
-            }
+    /// Returns the containers that it went through.
+    pub async fn look_at_cgroups(&mut self, global: &Global) -> Option<Running> {
+        let looking = async {
+            let running = Running::list(global, None).await?;
+            anyhow::Ok((drift::scan(&running).await?, running))
         };
+        let looked = within_deadline(looking).await.flatten();
+        let unknown = |error: &anyhow::Error| Drift::unknown(format!("{error:#}")).finding;
+        let (found, running) =
+            looked.inspect_err(|error| self.node.push(unknown(error))).ok().unzip();
+        self.containers = found.map(|found| Report::new(found, ()).ignoring(&self.config).findings);
+        running
     }
 }
 
@@ -71,13 +76,27 @@ pub struct Scanner<'a> {
     handler: &'a str,
     record: Record,
     tally: Tally,
+    limits: LimitWatch,
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(target: &'a Target, global: &'a Global, handler: &'a str) -> Result<Self> {
+    pub fn new(
+        target: &'a Target,
+        global: &'a Global,
+        handler: &'a str,
+        is_once: bool,
+    ) -> Result<Self> {
         let root = target.root()?;
         let record = Record::at(root.on_host(&root.resolve(Path::new(RECORD_DIRECTORY))?));
-        Ok(Self { root, target, global, handler, record, tally: Tally::default() })
+        Ok(Self {
+            root,
+            target,
+            global,
+            handler,
+            record,
+            tally: Tally::default(),
+            limits: LimitWatch::new(is_once),
+        })
     }
 
     pub async fn scan(&mut self) -> Scan {
@@ -101,7 +120,11 @@ impl<'a> Scanner<'a> {
         }
         if self.root.is_live() {
             scan.shims = shims::by_version().await;
-            scan.look_at_containers(self.global).await;
+            if let Some(running) = scan.look_at_cgroups(self.global).await {
+                let looking = within_deadline(self.limits.look(&running, &mut scan.effects));
+                let error = looking.await.flatten().err();
+                scan.node.extend(error.map(|error| trouble("usage-unknown", &error)));
+            }
         } else {
             scan.node.push(Finding::new("drift", Status::Skip, "needs a running node"));
             scan.containers = Some(Vec::new());

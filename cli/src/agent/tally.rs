@@ -1,9 +1,8 @@
 //! Counts the events in the node's record. The counts keep growing when old events are rotated out.
 
-use std::collections::{BTreeMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::BTreeMap;
 
-use cgward_host::record::Event;
+use cgward_host::record::{Event, NewEvents};
 use cgward_policy::config::Rule;
 use cgward_policy::verdict::Outcome;
 
@@ -16,37 +15,26 @@ const ALWAYS_SHOWN: [Outcome; 4] =
 
 pub struct Tally {
     counts: Counts,
-    /// Hashes of the events in the last two reads of the record. One is not enough, because a read
-    /// during a rotation misses a whole file.
-    seen: [HashSet<u64>; 2],
+    reader: NewEvents,
 }
 
 impl Default for Tally {
     fn default() -> Self {
         let zero =
             |rule: Rule| ALWAYS_SHOWN.map(|action| ((rule.to_string(), action.to_string()), 0));
-        Self { counts: Rule::ALL.into_iter().flat_map(zero).collect(), seen: Default::default() }
+        Self {
+            counts: Rule::ALL.into_iter().flat_map(zero).collect(),
+            reader: NewEvents::default(),
+        }
     }
 }
 
 impl Tally {
     pub fn add_new(&mut self, record: &[Event]) {
-        let mut read = HashSet::new();
-        for Event { time, container_id, note, .. } in record {
-            let mut hasher = DefaultHasher::new();
-            (time, container_id, &note.finding.id, note.action, &note.finding.message)
-                .hash(&mut hasher);
-            let key = hasher.finish();
-            read.insert(key);
-            if !self.seen.iter().any(|seen| seen.contains(&key)) {
-                *self
-                    .counts
-                    .entry((note.finding.id.clone(), note.action.to_string()))
-                    .or_default() += 1;
-            }
+        for Event { note, .. } in self.reader.among(record) {
+            *self.counts.entry((note.finding.id.clone(), note.action.to_string())).or_default() +=
+                1;
         }
-        self.seen.swap(0, 1);
-        self.seen[0] = read;
     }
 
     pub fn counts(&self) -> &Counts {

@@ -1,25 +1,28 @@
-//! Puts what was observed of a container into words.
+//! Puts what was observed of a container, or of one file of any cgroup, into words.
 
 use cgward_guard::container::{ObservedContainer, Placement};
 use cgward_guard::observe::Observation;
 use cgward_policy::devices::list;
 use cgward_policy::drift::{DriftId, Problem, Row, compare};
-use cgward_policy::finding::{Finding, Status, Subject};
+use cgward_policy::finding::{Finding, Status};
+use cgward_policy::level::Level;
 use cgward_policy::limit;
 use cgward_policy::reconcile::DEVICES;
 use cgward_policy::snapshot::AfterReload;
+use cgward_policy::table::Role;
 use cgward_policy::value::Value;
 use serde::Serialize;
 
 use crate::report::Reported;
 
-const FIX: &str = "run `cgward fix --container ID`, or `cgward fix --all`";
+const FIX: &str = "run `cgward fix --container POD|ID`, or `cgward fix --all`";
 
 /// A value is null where there is none: not asked, no unit, or no such file.
 #[derive(Clone, Debug, Serialize)]
 pub struct Drift {
     #[serde(flatten)]
     pub finding: Finding,
+    /// Empty for a cgroup above the containers.
     pub container_id: String,
     pub resource: Option<String>,
     pub asked: Option<String>,
@@ -29,6 +32,9 @@ pub struct Drift {
     /// Whether `cgward fix` can repair it.
     #[serde(skip)]
     pub is_repairable: bool,
+    /// A pod's quota differs from its unit's only as the kubelet rounds it.
+    #[serde(skip)]
+    pub is_rounding: bool,
 }
 
 impl Reported for Drift {
@@ -52,6 +58,7 @@ impl Drift {
             kernel: None,
             after_reload: None,
             is_repairable: false,
+            is_rounding: false,
         }
     }
 
@@ -59,22 +66,21 @@ impl Drift {
         Self::new(Finding::new(DriftId::Unknown.name(), Status::Unknown, message))
     }
 
-    fn on(resource: &str, finding: Finding) -> Self {
+    pub fn on(resource: &str, finding: Finding) -> Self {
         Self { resource: Some(resource.to_owned()), ..Self::new(finding) }
     }
 
-    #[must_use]
-    pub fn of(self, id: &str, subject: &Subject) -> Self {
-        Self {
-            finding: self.finding.with_subject(subject.clone()),
-            container_id: id.to_owned(),
-            ..self
+    /// A container's id, or else the cgroup's path.
+    pub fn target(&self) -> &str {
+        match (self.container_id.as_str(), &self.finding.cgroup) {
+            ("", Some(path)) => path,
+            (id, _) => id,
         }
     }
 }
 
 /// Every file's row, those that agree too, and whatever else is wrong.
-pub fn findings(container: &ObservedContainer) -> Vec<Drift> {
+pub fn of_container(container: &ObservedContainer) -> Vec<Drift> {
     let limits = container.limits.iter().flat_map(of_limits);
     of_placement(&container.placement).into_iter().chain(limits).collect()
 }
@@ -115,6 +121,9 @@ fn of_limits(observation: &Observation) -> Vec<Drift> {
         let message = format!("the ancestor {} allows only {}", tighter.path, tighter.allows);
         let finding = Finding::new(DriftId::AncestorTighter.name(), Status::Warn, message)
             .with_remedy("raise that ancestor's limit, or lower the container's");
+        let level = Level::of(&tighter.path, observation.cgroup.path());
+        let finding =
+            Finding { level: Some(level), bound_by: Some(tighter.path.clone()), ..finding };
         let own = limit::find(&snapshot.kernel, &tighter.asked.name);
         let own = own.map(|held| held.value.to_string());
         Drift {
@@ -136,7 +145,7 @@ fn of_limits(observation: &Observation) -> Vec<Drift> {
     let gaps = observation.unknowns().map(Drift::unknown);
     compare(wanted, snapshot)
         .iter()
-        .flat_map(of_row)
+        .flat_map(|row| of_row(row, Level::Container))
         .chain(tighter)
         .chain(devices)
         .chain(gaps)
@@ -144,7 +153,7 @@ fn of_limits(observation: &Observation) -> Vec<Drift> {
 }
 
 /// One finding for each file: a CPU pair on v1 is two, and only one of them may be at fault.
-fn of_row(row: &Row<'_>) -> Vec<Drift> {
+pub fn of_row(row: &Row<'_>, level: Level) -> Vec<Drift> {
     let after = if let AfterReload::Holds(value) = &row.after_reload { Some(value) } else { None };
     let names = row.file.contents(&row.file.value);
     let drifts = names.iter().enumerate().map(|(part, (name, _))| {
@@ -159,7 +168,7 @@ fn of_row(row: &Row<'_>) -> Vec<Drift> {
                 text(after)
             },
             is_repairable: is_repairable(row),
-            ..Drift::on(name, finding(row))
+            ..Drift::on(name, finding(row, level))
         }
     });
     let agrees = |drift: &Drift| {
@@ -187,12 +196,14 @@ fn is_repairable(row: &Row<'_>) -> bool {
         && matches!(row.problem, Some(Problem::Lost | Problem::ReloadChanges | Problem::UnitStale))
 }
 
-fn finding(row: &Row<'_>) -> Finding {
+fn finding(row: &Row<'_>, level: Level) -> Finding {
     let Some(problem) = &row.problem else { return held() };
+    // Kubernetes asks for it in every container on cgroup v2, and most workloads never depend on it.
+    let is_oom_group = *problem == Problem::UnitCannotHold && row.file.role == Role::OomGroup;
     let status = match (problem, &row.after_reload) {
         (Problem::Lost, _) => Status::Fail,
         (Problem::LostOrResized, _) | (_, AfterReload::Unknown) => Status::Unknown,
-        _ if row.is_harmless => Status::Warn,
+        _ if row.is_harmless || is_oom_group => Status::Warn,
         _ => Status::Fail,
     };
     let (message, remedy) = match problem {
@@ -205,6 +216,10 @@ fn finding(row: &Row<'_>) -> Finding {
             "the kernel does not hold what was asked, or the task was updated and its runtime keeps no record of that",
             "if nobody resized it, update the container to the value that it should have",
         ),
+        Problem::Unasked if level != Level::Container => (
+            "the kubelet is not known to ask for this; another agent may own it, so cgward leaves it alone",
+            "find out what sets it, or add `limit-unasked` to `ignore`",
+        ),
         Problem::Unasked => (
             "the container did not ask for this; another agent may own it, so cgward leaves it alone",
             "find out what sets it, or add `limit-unasked` to `ignore`",
@@ -216,6 +231,10 @@ fn finding(row: &Row<'_>) -> Finding {
         Problem::DropIn(_) => {
             ("a drop-in decides this at each reload", "remove that setting from the drop-in")
         }
+        Problem::UnitCannotHold if is_oom_group => (
+            "it holds now, but a reload resets it; an OOM kill then ends one process, and the container runs on without it",
+            "if a workload must restart as a whole, run it with the cgward handler, or let `cgward agent --repair` restore this",
+        ),
         Problem::UnitCannotHold => (
             "the next reload resets this, and no unit property can hold it",
             "run the pod with the cgward handler, which writes it back",

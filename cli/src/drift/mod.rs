@@ -1,17 +1,18 @@
-//! `cgward drift`: what each running container asked for, has, and will have after a systemd reload.
+//! `cgward drift`: what each container and each cgroup above it was asked to hold, holds, and will
+//! hold after a systemd reload.
 
 pub mod findings;
+pub mod levels;
 pub mod repair;
+pub mod survey;
 mod table;
 
-use anyhow::Context;
-use cgward_guard::observe::Observer;
-use cgward_host::LiveHost;
 use cgward_host::config::{CONFIG_PATH, load};
 use cgward_policy::finding::Status;
 use serde::Serialize;
 
-use self::findings::{Drift, findings};
+use self::findings::Drift;
+use self::survey::Survey;
 use crate::Global;
 use crate::exit::Exit;
 use crate::report::Report;
@@ -22,8 +23,8 @@ pub struct Args {
     /// Show the values that agree too, and name every container
     #[arg(long)]
     all: bool,
-    /// Only the container whose id starts with this
-    #[arg(long, value_name = "ID")]
+    /// Only this pod or container: POD, NAMESPACE/POD[/CONTAINER], or the start of an id
+    #[arg(long, value_name = "NAME|ID")]
     container: Option<String>,
 }
 
@@ -38,26 +39,12 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     found.retain(|drift| args.all || drift.finding.status != Status::Pass);
     Report::new(found, Scanned { containers: running.tasks.len() })
         .ignoring(&load(CONFIG_PATH.as_ref()).unwrap_or_default())
-        .print(global.output, |report| {
-            table::text(&report.findings, report.extra.containers, args.all)
-        })
+        .print(global.output, |report| table::text(&report.findings, &running.tasks, args.all))
 }
 
-/// The findings on every file of every container, those that pass too.
+/// The findings on every file of every cgroup, those that pass too.
 pub async fn scan(running: &Running) -> anyhow::Result<Vec<Drift>> {
-    let observer = observer().await?;
-    let mut found = Vec::new();
-    for task in &running.tasks {
-        let (subject, observed) = running.observe(&observer, task).await;
-        let drifts = match observed {
-            Ok(observed) => observed.iter().flat_map(findings).collect(),
-            Err(error) => vec![Drift::unknown(format!("{error:#}"))],
-        };
-        found.extend(drifts.into_iter().map(|drift| drift.of(&task.id, &subject)));
-    }
-    Ok(found)
-}
-
-pub async fn observer() -> anyhow::Result<Observer<'static>> {
-    Observer::new(&LiveHost::TOOL).await.context("cannot see this node's cgroups")
+    let survey = Survey::of(running).await?;
+    let looks = survey.look_at_all().await.into_iter();
+    Ok(looks.flat_map(|(_, look)| look.findings).chain(survey.other_findings()).collect())
 }

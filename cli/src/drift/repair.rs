@@ -1,62 +1,68 @@
-//! The container half of `cgward fix`: runs the guard's repairs, and puts their outcomes into words.
+//! The cgroup half of `cgward fix`: runs the guard's repairs, and puts their outcomes into words.
 
 use std::io;
 
 use anyhow::{Context, Result};
 use cgward_guard::intent::{self, Interrupted};
-use cgward_guard::observe::{Observation, Observer};
+use cgward_guard::observe::Observation;
 use cgward_guard::repair::{Repair, RepairOutcome, repair};
 use cgward_host::LiveHost;
 use cgward_host::config::{CONFIG_PATH, load};
 use cgward_policy::devices::list;
-use cgward_policy::finding::{Finding, Status};
+use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::reconcile::{Action, Restrictions};
 use cgward_policy::unit::Setting;
 use cgward_policy::value::Value;
 
-use super::findings::{Drift, findings};
+use super::findings::Drift;
+use super::survey::{Look, Survey, Target};
 use crate::Global;
-use crate::running::{Running, Task};
+use crate::running::Running;
 
 const ID: &str = "drift";
 
-/// Repairs one container or all. What remains afterwards is reported as `drift` would.
-pub async fn run(global: &Global, container: Option<&str>, dry_run: bool) -> Result<Vec<Finding>> {
-    let running = Running::list(global, container).await?;
-    let (observer, ignore) = (super::observer().await?, ignored()?);
+/// Repairs one pod or container, or all. What remains afterwards is reported as `drift` would.
+pub async fn run(global: &Global, name: Option<&str>, dry_run: bool) -> Result<Vec<Finding>> {
+    let running = Running::list(global, name).await?;
+    let (survey, ignore) = (Survey::of(&running).await?, ignored()?);
     let restrictions = Restrictions { ignore: &ignore, ..Restrictions::default() };
+    let is_open = |drift: &Drift| {
+        let is_accepted = ignore.contains(&drift.finding.id) || drift.is_rounding;
+        let is_among_the_steps = dry_run && drift.is_repairable;
+        drift.finding.status != Status::Pass && !is_accepted && !is_among_the_steps
+    };
+    let (mut report, mut has_repaired_a_level) = (Vec::new(), false);
     // All are observed first, so that they settle together before their repairs.
-    let mut first_looks = Vec::new();
-    for task in &running.tasks {
-        first_looks.push((task, running.observe(&observer, task).await));
-    }
-    let mut report = Vec::new();
-    for (task, (subject, mut observed)) in first_looks {
-        let mut said = Vec::new();
-        if let Some(first) = observed.iter().flatten().find_map(|found| found.limits.clone()) {
-            if dry_run || first.files_to_repair(restrictions).is_empty() {
-                let actions = first.actions(restrictions);
-                said.extend(postponed(&actions));
-                let would = |steps| Finding::new(ID, Status::Warn, format!("would {steps}"));
-                said.extend(summary(&actions).map(would));
-            } else {
-                said = outcome(&repair_task(&running, &observer, task, first, restrictions).await);
-                observed = running.observe(&observer, task).await.1;
-            }
+    for (target, mut look) in survey.look_at_all().await {
+        // What was found may have followed from a cgroup above, which has been repaired since.
+        if has_repaired_a_level && look.findings.iter().any(is_open) {
+            look = survey.look(target).await;
         }
-        let left = match observed {
-            Ok(observed) => observed.iter().flat_map(findings).collect(),
-            Err(error) => vec![Drift::unknown(format!("{error:#}"))],
-        };
-        let is_open = |drift: &Drift| {
-            drift.finding.status != Status::Pass
-                && !ignore.contains(&drift.finding.id)
-                && !(dry_run && drift.is_repairable)
-        };
-        said.extend(left.into_iter().filter(is_open).map(remaining));
-        report.extend(said.into_iter().map(|finding| finding.with_subject(subject.clone())));
+        if let Some(first) = look.repairable.take() {
+            let (subject, cgroup) = (look.subject.clone(), first.cgroup.path().to_owned());
+            let said = if dry_run || first.files_to_repair(restrictions).is_empty() {
+                let actions = first.actions(restrictions);
+                let would = |steps| Finding::new(ID, Status::Warn, format!("would {steps}"));
+                postponed(&actions).into_iter().chain(summary(&actions).map(would)).collect()
+            } else {
+                let repair = repair_target(&survey, target, first, restrictions).await;
+                has_repaired_a_level |= matches!(target, Target::Level(_));
+                look = survey.look(target).await;
+                outcome(&repair)
+            };
+            report
+                .extend(said.into_iter().map(|finding| about(finding, target, &subject, &cgroup)));
+        }
+        report.extend(look.findings.into_iter().filter(is_open).map(remaining));
     }
+    report.extend(survey.other_findings().into_iter().filter(is_open).map(remaining));
     Ok(report)
+}
+
+/// Says in a repair's finding what it was made on.
+pub fn about(finding: Finding, target: Target<'_>, subject: &Subject, cgroup: &str) -> Finding {
+    let subject = Some(subject.clone()).filter(|subject| *subject != Subject::default());
+    Finding { subject, level: Some(target.level()), cgroup: Some(cgroup.to_owned()), ..finding }
 }
 
 /// With a broken file it is unknown what the operator wants left alone, so nothing is repaired.
@@ -65,16 +71,15 @@ pub fn ignored() -> Result<Vec<String>> {
     Ok(config.context("no container is repaired until the configuration can be read")?.ignore)
 }
 
-pub async fn repair_task(
-    running: &Running,
-    observer: &Observer<'_>,
-    task: &Task,
+pub async fn repair_target(
+    survey: &Survey<'_>,
+    target: Target<'_>,
     first: Observation,
     restrictions: Restrictions<'_>,
 ) -> Repair {
-    let look = async || match running.observe(observer, task).await.1 {
-        Ok(observed) => Ok(observed.and_then(|observed| observed.limits)),
-        Err(error) => Err(io::Error::other(format!("{error:#}"))),
+    let look = async || match survey.look(target).await {
+        Look { error: Some(error), .. } => Err(io::Error::other(error)),
+        look => Ok(look.repairable),
     };
     repair(&LiveHost::TOOL, first, look, restrictions).await
 }

@@ -1,19 +1,21 @@
-//! The table that people read: a row for each distinct finding, with the containers that have it.
+//! The table that people read: a row for each distinct finding, with the cgroups that have it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use cgward_policy::finding::{Status, one_line};
+use cgward_policy::finding::{Finding, Status, one_line};
 use tabwriter::TabWriter;
 
 use super::findings::Drift;
 use crate::report::{paint, status_style};
+use crate::running::Task;
 
 /// More containers than this under one row are counted, not named.
 const MOST_NAMED: usize = 5;
 const HEADER: &str = "STATUS\tRESOURCE\tASKED\tUNIT\tKERNEL\tAFTER RELOAD\n";
 
-pub fn text(findings: &[Drift], containers: usize, name_all: bool) -> String {
-    let mut groups: std::collections::BTreeMap<_, Vec<&Drift>> = std::collections::BTreeMap::new();
+pub fn text(findings: &[Drift], tasks: &[Task], name_all: bool) -> String {
+    let mut groups: BTreeMap<_, Vec<&Drift>> = BTreeMap::new();
     for drift in findings {
         let key = (
             std::cmp::Reverse(drift.finding.status),
@@ -42,13 +44,22 @@ pub fn text(findings: &[Drift], containers: usize, name_all: bool) -> String {
             details(group, name_all).iter().map(|detail| format!("    {}\n", one_line(detail))),
         );
     }
-    let adrift: std::collections::BTreeSet<_> = findings
-        .iter()
-        .filter(|drift| drift.finding.status > Status::Pass)
-        .map(|drift| &drift.container_id)
-        .collect();
     let gap = if text.is_empty() { "" } else { "\n" };
-    format!("{text}{gap}{} of {containers} running containers have findings.\n", adrift.len())
+    format!("{text}{gap}{}\n", summary(findings, tasks))
+}
+
+fn summary(findings: &[Drift], tasks: &[Task]) -> String {
+    let containers: BTreeSet<&str> =
+        tasks.iter().filter(|it| !it.is_sandbox).map(|it| it.id.as_str()).collect();
+    let open = findings.iter().filter(|drift| drift.finding.status > Status::Pass);
+    let (adrift, others): (BTreeSet<&str>, BTreeSet<&str>) =
+        open.map(Drift::target).filter(|it| !it.is_empty()).partition(|it| containers.contains(it));
+    let others = match others.len() {
+        0 => String::new(),
+        1 => ", and so has 1 other cgroup".to_owned(),
+        count => format!(", and so have {count} other cgroups"),
+    };
+    format!("{} of {} running containers have findings{others}.", adrift.len(), containers.len())
 }
 
 fn cells(drift: &Drift) -> String {
@@ -64,11 +75,14 @@ fn cells(drift: &Drift) -> String {
 
 fn details(group: &[&Drift], name_all: bool) -> Vec<String> {
     let name = |drift: &&Drift| {
-        format!(
-            "{} ({:.13})",
-            drift.finding.subject.clone().unwrap_or_default(),
-            drift.container_id
-        )
+        let Finding { subject, level, cgroup, .. } = &drift.finding;
+        match (subject, cgroup.as_deref().unwrap_or_default()) {
+            (Some(subject), _) if drift.container_id.is_empty() => format!("{subject} (the pod)"),
+            (Some(subject), _) => format!("{subject} ({:.13})", drift.container_id),
+            (None, path) => {
+                level.map_or("the node".to_owned(), |level| format!("{path} ({level})"))
+            }
+        }
     };
     let named = if name_all { group.len() } else { MOST_NAMED };
     let mut details: Vec<String> = group.iter().take(named).map(name).collect();

@@ -1,28 +1,36 @@
 //! `cgward events`: the node's record of what the rules did.
 
+mod filter;
+
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
-use anyhow::anyhow;
-use cgward_host::record::{Event, RECORD_DIRECTORY, Record};
+use anyhow::{Result, anyhow};
+use cgward_host::record::{Event, NewEvents, RECORD_DIRECTORY, Record};
 use cgward_policy::finding::{Finding, one_line};
 use cgward_policy::verdict::{Note, Outcome};
 use serde::Serialize;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
+use self::filter::Filter;
 use crate::Global;
 use crate::exit::{Exit, Misuse};
-use crate::report::{Report, Reported, note, paint, status_style};
+use crate::report::{Report, Reported, note, output_is_closed, paint, status_style, timestamp};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Only the events of the container whose id starts with this
-    #[arg(long, value_name = "ID")]
-    container: Option<String>,
-    /// Only the events of this pod
-    #[arg(long, value_name = "NAME")]
-    pod: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
+    /// List the routine events too, which nearly every container has; JSON always does
+    #[arg(long)]
+    all: bool,
+    /// Go on showing new events, until interrupted
+    #[arg(long, short)]
+    follow: bool,
     /// Read a copy of a node's record
     #[arg(long, value_name = "DIR", default_value = RECORD_DIRECTORY)]
     record: PathBuf,
@@ -46,39 +54,60 @@ impl Reported for ShownEvent {
     }
 }
 
-pub fn run(args: &Args, global: &Global) -> anyhow::Result<Exit> {
+pub fn run(args: &Args, global: &Global) -> Result<Exit> {
     check_directory(&args.record)?;
-    let (events, unreadable) =
-        Record::at(&args.record).read().map_err(|error| match error.kind() {
-            ErrorKind::PermissionDenied => anyhow!("{error}; run as root"),
-            _ => error.into(),
-        })?;
+    let (events, unreadable) = read(&args.record)?;
     if unreadable > 0 {
         note(&format!(
             "{unreadable} lines of the record are cut short, too long or from a later cgward, and are left out"
         ));
     }
-    let is_wanted = |event: &Event| {
-        let pod = event.note.finding.subject.as_ref().and_then(|subject| subject.pod.as_ref());
-        args.container.as_ref().is_none_or(|id| event.container_id.starts_with(id))
-            && (args.pod.is_none() || args.pod.as_ref() == pod)
+    let folds = !args.all && !args.filter.names_a_rule();
+    let mut reader = NewEvents::default();
+    let mut report_of = |events: &[Event]| {
+        let new = reader.among(events).into_iter().filter(|event| args.filter.admits(event));
+        let shown = |event: &Event| ShownEvent {
+            note: event.note.clone(),
+            container_id: event.container_id.clone(),
+            time: event.at().map(timestamp).unwrap_or_default(),
+        };
+        Report::new(new.map(shown).collect(), ())
     };
-    let shown = |Event { note, container_id, time, .. }| ShownEvent {
-        note,
-        container_id,
-        time: timestamp(time),
-    };
-    Report::new(events.into_iter().filter(is_wanted).map(shown).collect(), ()).print(
-        global.output,
-        |report| {
-            let line = |event: &ShownEvent| format!("{} {}", event.time, note_text(&event.note));
-            if report.findings.is_empty() {
-                "No events.\n".to_owned()
-            } else {
-                report.findings.iter().map(line).collect()
-            }
-        },
-    )
+    let exit = report_of(&events).print(global.output, |report| match &report.findings[..] {
+        [] => "No events.\n".to_owned(),
+        events => {
+            lines(events, folds) + &routine_count(events).filter(|_| folds).unwrap_or_default()
+        }
+    })?;
+    while args.follow && !output_is_closed() {
+        sleep(FOLLOW_INTERVAL);
+        let report = report_of(&read(&args.record)?.0);
+        if !report.findings.is_empty() {
+            report.print(global.output, |report| lines(&report.findings, folds))?;
+        }
+    }
+    Ok(exit)
+}
+
+fn read(directory: &Path) -> Result<(Vec<Event>, usize)> {
+    Record::at(directory).read().map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => anyhow!("{error}; run as root"),
+        _ => error.into(),
+    })
+}
+
+fn lines(events: &[ShownEvent], folds: bool) -> String {
+    let listed = events.iter().filter(|event| !(folds && event.note.is_routine()));
+    listed.map(|event| format!("{} {}", event.time, note_text(&event.note))).collect()
+}
+
+fn routine_count(events: &[ShownEvent]) -> Option<String> {
+    let routine = events.iter().filter(|event| event.note.is_routine());
+    let count = routine.map(|event| &event.container_id).collect::<BTreeSet<_>>().len();
+    let plural = if count == 1 { "" } else { "s" };
+    (count > 0).then(|| {
+        format!("The limits of {count} container{plural} needed routine care to outlast a systemd reload; --all lists that.\n")
+    })
 }
 
 /// The default directory may be absent, because a shim creates it only for the first event.
@@ -91,11 +120,6 @@ fn check_directory(directory: &Path) -> Result<(), Misuse> {
     };
     let remedy = format!("name a copy of a node's {RECORD_DIRECTORY}");
     Err(Misuse(format!("--record {}: {wrong}; {remedy}", directory.display())))
-}
-
-fn timestamp(milliseconds: u64) -> String {
-    let time = OffsetDateTime::from_unix_timestamp((milliseconds / 1000).cast_signed()).ok();
-    time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
 }
 
 /// One line for what a rule did, and a second for the remedy unless the fault was repaired.

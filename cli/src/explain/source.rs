@@ -26,18 +26,24 @@ pub async fn find(name: &Path, global: &Global) -> Result<Source> {
         return in_bundle(Some(name), || read_spec(&name.join("config.json")));
     }
     let could_be_id = |text: &&str| {
-        !text.contains('/') && !text.ends_with(".json") && *text != "-" && !name.exists()
+        let first = Path::new(text.split('/').next().unwrap_or_default());
+        let is_path = name.is_absolute() || first.exists() || text.matches('/').count() > 2;
+        !is_path && !text.ends_with(".json") && *text != "-"
     };
     let Some(id) = name.to_str().filter(could_be_id) else {
         return in_bundle(None, || read_spec(name));
     };
     let running = Running::list(global, Some(id)).await;
     let running = running.map_err(|error| {
-        error.context(format!("{id} is no file, so it was taken for a container's id"))
+        error.context(format!("{id} is no file, so it was taken for a pod or a container"))
     })?;
-    let task =
-        running.tasks.first().ok_or_else(|| Misuse(format!("no container {id} is running")))?;
-    let spec = running.spec(task).await?;
+    let is_pod = running.selection.as_ref().is_some_and(|selection| selection.is_whole_pod);
+    let tasks: Vec<_> = running.tasks.iter().filter(|task| !(is_pod && task.is_sandbox)).collect();
+    let [task] = tasks[..] else {
+        let message = format!("the pod {id} runs {} containers", tasks.len());
+        return Err(Misuse(message + "; name one as NAMESPACE/POD/CONTAINER").into());
+    };
+    let spec = running.spec(&task.namespace, &task.id).await?;
     in_bundle(task.bundle().as_deref(), || Ok(spec))
 }
 

@@ -26,8 +26,8 @@ pub struct Args {
     #[arg(value_name = "CHECK", hide_possible_values = true,
           value_parser = PossibleValuesParser::new(CHECKS.iter().map(|check| check.id)))]
     checks: Vec<String>,
-    /// Repair the limits of one running container
-    #[arg(long, value_name = "ID", conflicts_with_all = ["checks", "all", "undo", "sysroot"])]
+    /// Repair the limits of one running pod or container: POD, NAMESPACE/POD[/CONTAINER], or the start of an id
+    #[arg(long, value_name = "NAME|ID", conflicts_with_all = ["checks", "all", "undo", "sysroot"])]
     container: Option<String>,
     /// Fix everything that can be fixed, on the node and in its containers
     #[arg(long, conflicts_with = "checks")]

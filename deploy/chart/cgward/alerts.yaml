@@ -6,7 +6,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Containers on {{ $labels.instance }} run without a limit that they asked for ({{ $labels.id }}).
+          summary: Containers or pods on {{ $labels.instance }} run without a limit that they asked for ({{ $labels.id }}).
           description: Run `cgward drift` on the node. It names each container and the remedy.
 
       - alert: CgwardLimitAtRisk
@@ -53,6 +53,38 @@ groups:
         annotations:
           summary: A limit on {{ $labels.instance }} does not hold when it is repaired.
           description: The agent's log names the container and the file. Stop whatever else writes it.
+
+      # A container that reaches its own limit is its owner's matter, so these two leave that out.
+      - alert: CgwardOomKilledByAncestor
+        expr: increase(cgward_oom_kills_total{level!="container"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: On {{ $labels.instance }}, a container below its own memory limit was killed by one at the {{ $labels.level }} level.
+          description: Run `kubectl cgward why POD`. `cgward tree` on the node shows the pods that had a kill.
+
+      - alert: CgwardThrottledByAncestor
+        expr: cgward_throttled_ratio{level!="container"} > 0.25
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: On {{ $labels.instance }}, a CPU limit at the {{ $labels.level }} level throttles a container.
+          description: Run `kubectl cgward tree --node NODE`, then `kubectl cgward why POD`.
+
+      - alert: CgwardPidsNearlyExhausted
+        expr: cgward_pids_used_ratio > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: On {{ $labels.instance }}, a limit on processes at the {{ $labels.level }} level is nearly reached.
+          description: Run `kubectl cgward tree --node NODE`, then `kubectl cgward why POD`.
+
+      - alert: CgwardAncestorDrifted
+        expr: cgward_drifted_cgroups{level!="container"} > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: On {{ $labels.instance }}, a cgroup at the {{ $labels.level }} level is not as the kubelet set it.
+          description: Run `kubectl cgward drift --node NODE`. It names each cgroup and the remedy.
 
       # A textfile outlives its agent, so this also finds an agent that has ended.
       - alert: CgwardScanStale

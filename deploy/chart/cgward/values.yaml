@@ -27,7 +27,7 @@ install:
   binDir: /usr/local/bin
 
 repair:
-  # Mend drifted containers of every handler.
+  # Mend drifted containers and pods of every handler.
   enabled: false
   maxPerMinute: 30
 
@@ -46,6 +46,8 @@ runtimeClass:
 agent:
   intervalSeconds: 60
   port: 9643
+  # Also publish OOM kills, throttling and pids for each pod: up to twelve series a pod.
+  podMetrics: false
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}

@@ -8,10 +8,10 @@ use cgward_host::Host;
 use cgward_host::bundle_state::BundleState;
 use cgward_host::record::{Event, RECORD_DIRECTORY};
 use cgward_policy::config::{Config, Rule};
-use cgward_policy::finding::{Subject, one_line};
+use cgward_policy::finding::{Finding, Status, Subject, one_line};
 use cgward_policy::limit::Limit;
 use cgward_policy::rules::durability::describe;
-use cgward_policy::verdict::{Fault, Judge, Note, Outcome};
+use cgward_policy::verdict::{Fault, Judge, Note, Outcome, WRITTEN_BACK};
 
 use crate::lock;
 use crate::write_back::{LIMITS, WriteBackEvent};
@@ -36,7 +36,15 @@ impl Journal {
     /// The kubelet sends a refused `request` again and again; that is written once.
     pub fn write(&self, judge: Judge, request: &[u8]) {
         let notes = judge.into_notes().into_iter().filter(|note| self.is_new(note, request));
-        let events: Vec<Event> = notes.map(|note| self.log(note)).collect();
+        self.record(notes.inspect(|note| self.log(note)).collect());
+    }
+
+    pub fn record(&self, notes: Vec<Note>) {
+        let event = |mut note: Note| {
+            note.finding.subject = Some(self.subject.clone());
+            Event::now(&self.id, note)
+        };
+        let events: Vec<Event> = notes.into_iter().map(event).collect();
         if !events.is_empty()
             && let Err(error) = self.host.record(&events)
         {
@@ -57,7 +65,9 @@ impl Journal {
         let gave_up = format!("so it is no longer written back after {} attempts", LIMITS.attempts);
         match &event {
             WriteBackEvent::Written => {
-                judge.repair_always(fault("it was reset".to_owned(), ""), "write it back");
+                let message = format!("{} was reset, and is written back", describe([limit]));
+                let finding = Finding::new(WRITTEN_BACK, Status::Warn, message);
+                judge.notes.push(Note { finding, action: Outcome::Repaired });
             }
             WriteBackEvent::GaveUp(None) => judge.report(fault(
                 format!("another writer keeps changing it, {gave_up}"),
@@ -98,12 +108,10 @@ impl Journal {
         is_new
     }
 
-    fn log(&self, mut note: Note) -> Event {
+    fn log(&self, note: &Note) {
         let level =
             if note.action == Outcome::Repaired { log::Level::Info } else { log::Level::Warn };
         let (rule, subject) = (&note.finding.id, one_line(&self.subject.to_string()));
         log::log!(level, "cgward: {rule}: {}: {subject}: {}", note.action, note.finding.message);
-        note.finding.subject = Some(self.subject.clone());
-        Event::now(&self.id, note)
     }
 }

@@ -15,11 +15,15 @@ use cgward_host::Host;
 use cgward_host::bundle_state::BundleState;
 use cgward_policy::Driver;
 use cgward_policy::config::Rule;
+use cgward_policy::finding::{Finding, Status};
+use cgward_policy::limit;
 use cgward_policy::node::{Ancestry, Node};
+use cgward_policy::oom::{Kill, Victim};
 use cgward_policy::plan::{ContainerPlan, PlanContext};
 use cgward_policy::rules::placement::{Placement, Precedent};
 use cgward_policy::spec::{LinuxResources, Spec};
-use cgward_policy::verdict::Judge;
+use cgward_policy::table::Role;
+use cgward_policy::verdict::{Judge, Note, Outcome};
 
 pub use self::admit::Admission;
 use self::journal::Journal;
@@ -77,6 +81,17 @@ impl ContainerGuard {
         if !self.has_ended.swap(true, Ordering::Relaxed) {
             self.cgroup.get().map(|cgroup| self.write_back.stop(cgroup));
         }
+    }
+
+    /// Puts an OOM kill in the container's `cgroup` into words.
+    pub fn describe_oom_kill(&self, kill: &Kill, cgroup: &str, is_alone: bool) -> Finding {
+        let memory_limit = limit::number(&lock(&self.current).plan.limits, Role::MemoryLimit);
+        kill.finding(Victim { cgroup, memory_limit, is_alone }, Status::Warn)
+    }
+
+    /// Adds something that happened to the container, and is no rule's doing, to the node's record.
+    pub fn record(&self, finding: Finding) {
+        self.journal.record(vec![Note { finding, action: Outcome::Reported }]);
     }
 
     fn ancestry(&self, resources: &LinuxResources, node: &Node) -> Ancestry {

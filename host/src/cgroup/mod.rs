@@ -1,5 +1,6 @@
 //! Where a cgroup and its files are.
 
+mod huge_pages;
 mod mounts;
 mod statistics;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use cgward_policy::CgroupVersion;
 
+pub use huge_pages::huge_page_sizes;
 use mounts::Mount;
 pub use mounts::Mounts;
 pub use statistics::Statistics;

@@ -11,6 +11,7 @@ mod containerd_tests;
 mod delegation;
 mod doctor;
 mod driver;
+mod incidents;
 mod install;
 mod limits;
 mod lying_runtime;
@@ -33,6 +34,8 @@ const TOPICS: &[&[Scenario]] = &[
     limits::drift::SCENARIOS,
     limits::random::SCENARIOS,
     limits::runtimes::SCENARIOS,
+    incidents::why::SCENARIOS,
+    incidents::levels::SCENARIOS,
     repair::foreign_cgroups::SCENARIOS,
     repair::unasked::SCENARIOS,
     repair::neighbours::SCENARIOS,
@@ -48,6 +51,8 @@ const TOPICS: &[&[Scenario]] = &[
     cluster::values::SCENARIOS,
     cluster::pods::SCENARIOS,
     cluster::release::SCENARIOS,
+    cluster::plugin::SCENARIOS,
+    cluster::healthy_pods::SCENARIOS,
     unusual_nodes::SCENARIOS,
     conformance::SCENARIOS,
     containerd_tests::SCENARIOS,

@@ -2,6 +2,8 @@
 
 pub mod document;
 mod duration;
+mod node_allocatable;
+mod running;
 mod settings;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +16,8 @@ use crate::process::Process;
 use crate::root::Root;
 use crate::source::FileProblem;
 use crate::version::Version;
+pub use node_allocatable::{NodeAllocatable, Reservation};
+pub use running::{Allocations, RunningKubelet, parse_allocations};
 pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings};
 
 #[derive(Clone, Debug)]

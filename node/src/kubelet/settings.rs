@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::document;
 use super::duration::go_duration;
+use super::node_allocatable::NodeAllocatable;
 use crate::launch::Launch;
 use crate::root::{Root, file_name};
 use crate::source::{FileProblem, Origin, Source, Sourced};
@@ -47,6 +48,8 @@ pub struct Settings {
     /// How long it wants to delay a shutdown; `None` if not at all.
     pub shutdown_grace: Option<Sourced<Duration>>,
     pub gates: BTreeMap<String, bool>,
+    /// `None` if one of its values is not understood.
+    pub node_allocatable: Option<NodeAllocatable>,
     /// Lines that the kubelet ignores.
     pub ignored_lines: Vec<FileProblem>,
 }
@@ -66,7 +69,7 @@ impl Settings {
             layers.add_file(path, document::read(root, path, "--config")?);
         }
         layers.add_flags(root, launch);
-        layers.settings(main_file, files)
+        layers.settings(launch, main_file, files)
     }
 }
 
@@ -95,7 +98,13 @@ struct Layers {
 
 impl Layers {
     fn add_file(&mut self, path: &Path, fields: document::Fields) {
-        for (key, (value, line)) in fields {
+        for (key, (mut value, line)) in fields {
+            // A drop-in's map is merged with the earlier one, key by key.
+            if let Some(Value::Object(earlier)) = self.fields.get(&key).map(|field| &field.value)
+                && let Value::Object(later) = &mut value
+            {
+                *later = earlier.clone().into_iter().chain(std::mem::take(later)).collect();
+            }
             if let ("featureGates", Some(gates)) = (key.as_str(), value.as_object()) {
                 let gates =
                     gates.iter().filter_map(|(name, on)| Some((name.clone(), on.as_bool()?)));
@@ -124,13 +133,17 @@ impl Layers {
 
     fn settings(
         self,
+        launch: &Launch,
         main_file: Option<PathBuf>,
         files: Vec<PathBuf>,
     ) -> Result<Settings, FileProblem> {
         let text = |key| self.plain(key, "a string", |value| value.as_str().map(str::to_owned));
         let switch = |key| self.plain(key, "true or false", Value::as_bool);
         let driver = |value: &Value| serde_json::from_value(value.clone()).ok();
+        let field =
+            |key: &str| Some(self.fields.get(key)?.value.clone()).filter(|it| !it.is_null());
         Ok(Settings {
+            node_allocatable: NodeAllocatable::read(&field, launch),
             driver: self.get(DRIVER_KEY, "systemd or cgroupfs", driver)?,
             cgroup_root: text("cgroupRoot")?.unwrap_or_default(),
             enforces_cpu_limits: switch("cpuCFSQuota")?.unwrap_or(true),

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use cgward_host::bus::Bus;
 use cgward_host::cgroup::Mounts;
@@ -19,9 +18,6 @@ use crate::node::Node;
 use crate::process::Process;
 use crate::root::{Root, file_name};
 use crate::version::Version;
-
-/// A process's start time is only accurate to a clock tick or two.
-const CLOCK_SLACK: Duration = Duration::from_millis(100);
 
 pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<&Channel>) -> Live {
     let root = &Root::live();
@@ -94,11 +90,7 @@ async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
 fn edited(node: &Node, root: &Root) -> Vec<EditedFile> {
     let of = |daemon, launch: &Launch, configs: &[PathBuf]| -> Vec<_> {
         let Some(process) = &launch.process else { return Vec::new() };
-        let is_newer = |path: &&PathBuf| {
-            let written = root.metadata(path).and_then(|metadata| metadata.modified().ok());
-            // A time in the future means a wrong clock, not an edit.
-            written.is_some_and(|at| at > process.started + CLOCK_SLACK && at.elapsed().is_ok())
-        };
+        let is_newer = |path: &&PathBuf| process.predates(root, path);
         // `systemctl set-property` applies at once, and every reload reruns the generators.
         let is_systemds = |part: &str| part == "system.control" || part.starts_with("generator");
         let needs_restart = |path: &&PathBuf| {

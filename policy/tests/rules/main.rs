@@ -5,6 +5,7 @@ mod config;
 mod delegation;
 mod drift;
 mod durability;
+mod levels;
 mod manual;
 mod memory_shrink;
 mod paths;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cgward_guard::lifecycle::Admission;
 use cgward_host::cgroup::Cgroup;
+use cgward_policy::finding::one_line;
 use containerd_shim_protos::api::CreateTaskRequest;
 use containerd_shim_protos::events::task::{TaskCreate, TaskIO, TaskOOM};
 use containerd_shim_protos::topics::{TASK_CREATE_EVENT_TOPIC, TASK_OOM_EVENT_TOPIC};
@@ -16,6 +17,7 @@ use crate::bundle::Bundle;
 use crate::deadline::Deadline;
 use crate::error::{Code, Error, Result};
 use crate::launch::check_identifier;
+use crate::oom;
 use crate::options::Options;
 use crate::reaper::{self, Child};
 use crate::rpc::Call;
@@ -150,9 +152,16 @@ impl Container {
     pub(super) fn supervise(self: &Arc<Self>, child: Child) {
         match Cgroup::of_pid(child.pid) {
             Ok(cgroup) => {
-                let events = self.shared.events.clone();
+                let (container, events) = (Arc::downgrade(self), self.shared.events.clone());
                 let event = TaskOOM { container_id: self.id.clone(), ..TaskOOM::default() };
-                let on_oom = move || events.publish(TASK_OOM_EVENT_TOPIC, &event);
+                let on_oom = move |report| {
+                    events.publish(TASK_OOM_EVENT_TOPIC, &event);
+                    // The watcher holds its lock meanwhile, so the record is written later.
+                    let container = container.clone();
+                    tokio::spawn(
+                        async move { container.upgrade().map(|it| it.note_oom_kill(&report)) },
+                    );
+                };
                 self.oom
                     .get_or_init(|| self.shared.oom.watch(&self.id, child.pid, &cgroup, on_oom));
                 self.cgroup.get_or_init(|| cgroup);
@@ -160,6 +169,14 @@ impl Container {
             Err(error) => log::warn!("find the cgroup of {}: {error}", self.id),
         }
         tokio::spawn(self.clone().monitor_init(child));
+    }
+
+    fn note_oom_kill(&self, report: &oom::Report) {
+        let finding = self.guard.describe_oom_kill(&report.kill, &report.cgroup, report.is_alone);
+        log::warn!("cgward: oom: in container {}, {}", self.id, one_line(&finding.message));
+        if report.is_for_the_record {
+            self.guard.record(finding);
+        }
     }
 
     pub(super) async fn force_delete(&self) {

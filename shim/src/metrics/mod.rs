@@ -6,9 +6,7 @@
 pub mod v1;
 pub mod v2;
 
-use std::sync::OnceLock;
-
-use cgward_host::cgroup::{Cgroup, Statistics};
+use cgward_host::cgroup::{Cgroup, Statistics, huge_page_sizes};
 use cgward_policy::CgroupVersion;
 use protobuf::well_known_types::any::Any;
 
@@ -46,27 +44,6 @@ pub(crate) fn collect(cgroup: &Cgroup, oom_kills: Option<u64>) -> Option<Any> {
             (metrics != Default::default()).then(|| pack("io.containerd.cgroups.v2", &metrics))
         }
     }
-}
-
-fn huge_page_sizes() -> &'static [String] {
-    static SIZES: OnceLock<Vec<String>> = OnceLock::new();
-    SIZES.get_or_init(|| {
-        let entries = std::fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
-        let mut sizes: Vec<_> =
-            entries.filter_map(|entry| huge_page_size(entry.file_name().to_str()?)).collect();
-        sizes.sort();
-        sizes
-    })
-}
-
-/// Turns `hugepages-2048kB` into `2MB`.
-fn huge_page_size(directory: &str) -> Option<String> {
-    let kib: u64 = directory.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
-    Some(match kib {
-        0x10_0000.. => format!("{}GB", kib >> 20),
-        0x400.. => format!("{}MB", kib >> 10),
-        _ => format!("{kib}KB"),
-    })
 }
 
 impl Files<'_> {
@@ -131,16 +108,4 @@ fn with_files<T>(contents: &[(&str, &str)], test: impl FnOnce(&Files) -> T) -> T
     let read =
         |name: &str| contents.iter().find(|file| file.0 == name).map(|file| file.1.to_owned());
     test(&Files { read: &read, huge_page_sizes: &["2MB".into(), "1GB".into()] })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn huge_page_sizes_are_spelled_as_in_cgroup_files() {
-        for (kib, size) in [(64, "64KB"), (2048, "2MB"), (1 << 20, "1GB")] {
-            assert_eq!(huge_page_size(&format!("hugepages-{kib}kB")).as_deref(), Some(size));
-        }
-    }
 }

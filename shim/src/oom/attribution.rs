@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::kernel_log::{Kill, OomScope};
+use cgward_policy::level::lies_in;
+use cgward_policy::oom::Kill;
 
 /// What is known of one container's OOM kills.
 #[derive(Debug, Default)]
@@ -14,7 +15,8 @@ pub struct ContainerKills {
     pub kills: u64,
     /// The kills that the kernel's log attributes to this container.
     pub logged: u64,
-    pub oom_scope: Option<OomScope>,
+    /// What is known of the latest kill.
+    pub latest: Kill,
     /// Its cgroup had been removed at the last read, so `kills` may be too low.
     pub cgroup_is_gone: bool,
 }
@@ -30,48 +32,21 @@ pub struct Attribution {
     baseline: i128,
 }
 
-impl ContainerKills {
-    /// Whether `path`, from the kernel's log, is this container's cgroup or lies below it. The log
-    /// has the host's paths, which have an extra prefix when the node is itself a container.
-    pub fn contains(&self, path: &str) -> bool {
-        path.match_indices(&self.cgroup)
-            .any(|(at, own)| matches!(path.as_bytes().get(at + own.len()), None | Some(b'/')))
-    }
-
-    pub fn whose_limit(&self) -> &'static str {
-        match &self.oom_scope {
-            Some(OomScope::Node) => "the node ran out of memory",
-            Some(OomScope::Cgroup(path)) if self.contains(path) => {
-                "the container's memory limit fired"
-            }
-            Some(OomScope::Cgroup(path)) => {
-                // crun keeps the container one level below its scope, which has the same limit.
-                let own = self.cgroup.strip_suffix("/container").unwrap_or(&self.cgroup);
-                match own.rsplit_once('/') {
-                    _ if path.ends_with(own) => "the container's memory limit fired",
-                    Some((pod, _)) if !pod.is_empty() && path.ends_with(pod) => {
-                        "the pod's memory limit fired"
-                    }
-                    _ => "the node's memory limit for pods fired",
-                }
-            }
-            None => "the kernel does not show whose limit fired",
-        }
-    }
-}
-
 impl Attribution {
     /// Counts a kill from the kernel's log. `by_pid` says whether the log's pids are the shim's
     /// own.
     pub fn add_logged_kill(&mut self, kill: Kill, by_pid: bool) {
         let is_victim = |container: &&mut ContainerKills| match &kill.victim_cgroup {
-            Some(path) => container.contains(path),
+            Some(path) => lies_in(path, &container.cgroup),
             None => by_pid && container.pid == kill.pid,
         };
         match self.by_container.values_mut().find(is_victim) {
             Some(container) => {
                 container.logged += 1;
-                container.oom_scope = kill.limit.or(container.oom_scope.take());
+                // The kills that follow the first one of a group have no report of their own.
+                if kill.scope.is_some() || container.latest.scope.is_none() {
+                    container.latest = kill;
+                }
             }
             None if kill.victim_cgroup.is_some() => return,
             None => {}
@@ -133,7 +108,7 @@ mod tests {
         let kill = |pid, path: Option<&str>| Kill {
             pid,
             victim_cgroup: path.map(str::to_owned),
-            limit: None,
+            ..Kill::default()
         };
         attribution.add_logged_kill(kill(10, Some("/outer/pods/p/ab/child")), true);
         attribution.add_logged_kill(kill(10, Some("/pods/q/a")), true);
@@ -168,19 +143,5 @@ mod tests {
         attribution.remove(1);
         attribution.reset_baseline(6);
         assert_eq!(attribution.unexplained(6), 1);
-    }
-
-    #[test]
-    fn the_limit_that_fired_is_named() {
-        for (path, whose) in
-            [("/pods/p/a", "container's"), ("/pods/p", "pod's"), ("/pods", "node's")]
-        {
-            let container = ContainerKills {
-                cgroup: "/pods/p/a".into(),
-                oom_scope: Some(OomScope::Cgroup(path.into())),
-                ..ContainerKills::default()
-            };
-            assert!(container.whose_limit().starts_with(&format!("the {whose}")), "{path}");
-        }
     }
 }

@@ -9,7 +9,6 @@
 
 mod attribution;
 mod counter;
-pub mod kernel_log;
 mod pod;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,6 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cgward_host::cgroup::Cgroup;
+use cgward_policy::oom::Kill;
 use tokio::task::AbortHandle;
 
 use self::counter::Notifier;
@@ -30,6 +30,14 @@ const RECHECK_DELAYS: [Duration; 3] =
     [Duration::from_millis(20), Duration::from_millis(200), Duration::from_secs(2)];
 /// How long the v1 eventfd may take to fire after its cgroup is removed.
 const REMOVAL_NOTIFICATION_DELAY: Duration = Duration::from_secs(1);
+
+/// The latest OOM kill in a container.
+pub struct Report {
+    pub kill: Kill,
+    pub cgroup: String,
+    pub is_alone: bool,
+    pub is_for_the_record: bool,
+}
 
 /// Watches all containers of the shim's pod for OOM kills.
 #[derive(Default)]
@@ -51,7 +59,7 @@ impl Watcher {
         id: &str,
         pid: i32,
         cgroup: &Cgroup,
-        on_oom: impl Fn() + Send + Sync + 'static,
+        on_oom: impl Fn(Report) + Send + Sync + 'static,
     ) -> Watch {
         let notifier = Notifier::new(cgroup)
             .inspect_err(|error| log::warn!("watch {id} for OOM kills: {error}"))
@@ -59,7 +67,7 @@ impl Watcher {
             .map(Arc::new);
         let kills = Arc::new(AtomicU64::new(0));
         let container =
-            WatchedContainer::new(id, cgroup, notifier.clone(), kills.clone(), Box::new(on_oom));
+            WatchedContainer::new(cgroup, notifier.clone(), kills.clone(), Box::new(on_oom));
         let key = lock(&self.0).add(pid, container);
         let listener = notifier
             .map(|notifier| tokio::spawn(listen(self.0.clone(), key, notifier)).abort_handle());

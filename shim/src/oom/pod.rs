@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cgward_host::cgroup::Cgroup;
+use cgward_host::kernel_log::KernelLog;
 use cgward_policy::CgroupVersion;
+use cgward_policy::oom::{Kill, OomScope};
 
+use super::Report;
 use super::attribution::{Attribution, ContainerKills};
 use super::counter::{self, Notifier};
-use super::kernel_log::{KernelLog, OomScope};
 use crate::reaper::Exit;
 
 /// The exit status of a process that SIGKILL ended, or of a shell whose child it ended.
 const KILLED: u32 = 128 + libc::SIGKILL.cast_unsigned();
 
 pub struct WatchedContainer {
-    id: String,
     cgroup: Cgroup,
     notifier: Option<Arc<Notifier>>,
     /// How many times the v1 eventfd has fired since [`PodKills::forget_notifications`].
@@ -25,27 +26,18 @@ pub struct WatchedContainer {
     /// The counter's value when watching began. A reused cgroup may already have counted kills.
     earlier_kills: u64,
     kills: Arc<AtomicU64>,
-    on_oom: Box<dyn Fn() + Send + Sync>,
+    on_oom: Box<dyn Fn(Report) + Send + Sync>,
 }
 
 impl WatchedContainer {
     pub fn new(
-        id: &str,
         cgroup: &Cgroup,
         notifier: Option<Arc<Notifier>>,
         kills: Arc<AtomicU64>,
-        on_oom: Box<dyn Fn() + Send + Sync>,
+        on_oom: Box<dyn Fn(Report) + Send + Sync>,
     ) -> Self {
         let earlier_kills = counter::read(cgroup).and_then(|counts| counts.kills).unwrap_or(0);
-        Self {
-            id: id.to_owned(),
-            cgroup: cgroup.clone(),
-            notifier,
-            notifications: 0,
-            earlier_kills,
-            kills,
-            on_oom,
-        }
+        Self { cgroup: cgroup.clone(), notifier, notifications: 0, earlier_kills, kills, on_oom }
     }
 }
 
@@ -112,8 +104,8 @@ impl PodKills {
         let kills = counts
             .kills
             .map_or(container.notifications, |kills| kills.saturating_sub(container.earlier_kills));
-        if counts.own_limit_was_hit && counted.oom_scope.is_none() {
-            counted.oom_scope = Some(OomScope::Cgroup(counted.cgroup.clone()));
+        if counts.own_limit_was_hit && counted.latest.scope.is_none() {
+            counted.latest.scope = Some(OomScope::Cgroup(counted.cgroup.clone()));
         }
         if kills > counted.kills {
             self.read_log();
@@ -244,14 +236,17 @@ impl PodKills {
             (self.containers.get(&key), self.attribution.by_container.get_mut(&key))
             && kills > counted.kills
         {
-            counted.kills = kills;
+            let earlier_kills = std::mem::replace(&mut counted.kills, kills);
             container.kills.store(kills, Ordering::Relaxed);
-            log::warn!(
-                "cgward: oom: a process of container {} was killed: {}",
-                container.id,
-                counted.whose_limit()
-            );
-            (container.on_oom)();
+            (container.on_oom)(Report {
+                // The next kill may be known only from a counter, and must not get this one's name.
+                kill: Kill { process: counted.latest.process.take(), ..counted.latest.clone() },
+                cgroup: counted.cgroup.clone(),
+                // One of the two is the sandbox.
+                is_alone: self.containers.len() <= 2,
+                // A container that is killed again and again must not push all else out of the record.
+                is_for_the_record: kills.checked_ilog2() > earlier_kills.checked_ilog2(),
+            });
         }
     }
 }

@@ -50,7 +50,7 @@ securityContext:
   {{- else }}
   capabilities:
     drop: [ALL]
-    add: [SYS_ADMIN, SYS_CHROOT, SYS_PTRACE, NET_ADMIN, DAC_OVERRIDE, CHOWN, FOWNER]
+    add: [SYS_ADMIN, SYS_CHROOT, SYS_PTRACE, SYSLOG, NET_ADMIN, DAC_OVERRIDE, CHOWN, FOWNER]
   seccompProfile: {type: Unconfined}
   seLinuxOptions: {type: spc_t}
   {{- if include "cgward.hasAppArmorField" .root }}

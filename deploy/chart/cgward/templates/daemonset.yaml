@@ -38,6 +38,7 @@ spec:
       {{- end }}
       {{- $args := list "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds)) }}
       {{- $args = append $args (printf "--listen=[::]:%d" (int $values.agent.port)) }}
+      {{- if $values.agent.podMetrics }}{{ $args = append $args "--pod-metrics" }}{{ end }}
       {{- if $values.repair.enabled }}
         {{- $args = concat $args (list "--repair" (printf "--max-repairs=%d" (int $values.repair.maxPerMinute))) }}
       {{- end }}

@@ -1,5 +1,7 @@
 //! The Helm chart, and pods under a real Kubernetes.
 
+pub mod healthy_pods;
+pub mod plugin;
 pub mod pods;
 pub mod release;
 pub mod values;
@@ -10,7 +12,7 @@ use crate::prelude::*;
 const INSTALLING: &str = "install.enabled=true,install.restartContainerd=true";
 
 /// A pod whose container `app` logs the pod's name. The node's network is quicker to set up.
-fn pod(name: &str, class: Option<&str>, resources: Value) -> Value {
+pub fn pod(name: &str, class: Option<&str>, resources: Value) -> Value {
     let script = format!("echo I am {name}; exec sleep 2000000000");
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
         "runtimeClassName": class,
@@ -18,6 +20,37 @@ fn pod(name: &str, class: Option<&str>, resources: Value) -> Value {
         "automountServiceAccountToken": false,
         "containers": [{"name": "app", "image": IMAGE, "command": ["sh", "-c", script], "resources": resources}],
     }})
+}
+
+/// Puts the programs on the node without the chart, and perhaps the handler with its RuntimeClass.
+pub fn install(t: &Trial, cluster: &Cluster, with_handler: bool) -> Result<()> {
+    t.sh("cp /lab/product/* /usr/local/bin/")?;
+    if with_handler {
+        t.sh("cgward install --restart")?;
+        let class = crate::cluster::deploy_dir().join("runtimeclass.yaml");
+        cluster.kubectl(&[
+            "create",
+            "--validate=false",
+            "--filename",
+            &class.display().to_string(),
+        ])?;
+    }
+    Ok(())
+}
+
+/// Stops the kubelet's process, so that it rewrites no cgroup between two looks at them.
+pub fn hold_still(t: &Trial) -> Result<()> {
+    t.sh("pkill -STOP -x kubelet").map(drop)
+}
+
+/// A kubelet counts the node's huge pages only when it starts.
+pub fn provide_huge_pages(t: &Trial, cluster: Option<&Cluster>) -> Result<()> {
+    t.sh("echo 8 >/proc/sys/vm/nr_hugepages")?;
+    let Some(cluster) = cluster else { return Ok(()) };
+    t.sh("systemctl restart kubelet")?;
+    cluster.explained(wait_until("the node offers huge pages", || {
+        Ok(cluster.get("node/lab")?["status"]["allocatable"]["hugepages-2Mi"] == "16Mi")
+    }))
 }
 
 /// A pod's running `app`, as the node sees it.

@@ -68,15 +68,7 @@ fn each_class(t: &Trial, cluster: &Cluster, period: i64) -> Result<()> {
 
     let (before, cgroup) = &apps[0];
     let resources = json!({"requests": limits(700, 96), "limits": limits(700, 96)});
-    let patch = json!({"spec": {"containers": [{"name": "app", "resources": resources}]}});
-    cluster.kubectl(&[
-        "patch",
-        "pod",
-        &names[0],
-        "--subresource=resize",
-        "--patch",
-        &patch.to_string(),
-    ])?;
+    cluster.resize(&names[0], json!([{"name": "app", "resources": resources}]))?;
     cluster.explained(wait_until("the kubelet reports the resize", || {
         let pod = cluster.get(&format!("pod/{}", names[0]))?;
         Ok(pod["status"]["containerStatuses"][0]["resources"] == resources

@@ -16,12 +16,13 @@ fn values(_: &Trial) -> Result<()> {
         "--copy-to",
         "\"--restart\"",
         "\"--repair\"",
+        "\"--pod-metrics\"",
         "pre-delete",
         "handler: \"cgward\"",
         "feature.node",
         "CgwardScanStale",
     ];
-    let (copies, restarts, repairs, hook, class, label, alerts) = marks.into();
+    let (copies, restarts, repairs, pod_metrics, hook, class, label, alerts) = marks.into();
     for (option, expected) in [
         ("--set=privileged=false", &[][..]),
         ("--set=install.enabled=true", &[copies, hook, class]),
@@ -30,6 +31,7 @@ fn values(_: &Trial) -> Result<()> {
             &[copies, restarts, hook, class],
         ),
         ("--set=repair.enabled=true", &[repairs]),
+        ("--set=agent.podMetrics=true", &[pod_metrics]),
         ("--set=runtimeClass.create=true,runtimeClass.requireLabel=true", &[class, label]),
         ("--set=runtimeClass.create=true --api-versions=nfd.k8s-sigs.io/v1alpha1", &[class, label]),
         (

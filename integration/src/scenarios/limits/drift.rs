@@ -44,7 +44,7 @@ fn predicted(t: &Trial) -> Result<(AllChanges, Vec<String>)> {
     for finding in t.cgward("drift")?.findings() {
         let text = |field: &str| finding[field].as_str().map(str::to_owned);
         ensure!(finding["status"] != "unknown", "drift could not tell: {finding}");
-        if finding["kernel"] != finding["after_reload"] {
+        if finding["kernel"] != finding["after_reload"] && finding["container_id"] != "" {
             let of_container = changes.entry(text("container_id").context("an id")?).or_default();
             of_container.insert(text("resource").context("a resource")?, text("after_reload"));
             ids.extend(text("id"));

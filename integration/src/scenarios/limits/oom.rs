@@ -145,9 +145,10 @@ fn whose_limit(t: &Trial) -> Result<()> {
         let app =
             pod.container().memory(limit).sh("exec dd if=/dev/zero of=/dev/null bs=50M").run()?;
         ensure!(is_oom_killed(&app)?, "{whose} limit went unreported");
-        let line = format!("{} was killed: {whose} memory limit fired", app.id);
+        let line = format!("{whose} memory limit of {}Mi fired", limit.min(40 * MIB) / MIB);
         wait_until(&format!("the log says {line}"), || {
-            Ok(t.sh("journalctl --unit containerd --output cat")?.contains(&line))
+            let log = t.sh("journalctl --unit containerd --output cat")?;
+            Ok(log.lines().any(|it| it.contains(&app.id) && it.contains(&line)))
         })?;
     }
     Ok(())

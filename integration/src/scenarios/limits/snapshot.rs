@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::prelude::*;
-use crate::trial::wait_for;
+use crate::trial::{Report, wait_for};
 
 const FILES: &str = "
     cpu.max cpu.max.burst cpu.weight cpu.idle cpuset.cpus cpuset.mems pids.max
@@ -54,6 +54,20 @@ pub fn ensure_unchanged(t: &Trial, before: &Files, cgroup: &Cgroup, when: &str) 
     Ok(())
 }
 
+/// What `drift` says that a reload will change, by cgroup.
+pub fn predicted_changes(drift: &Report) -> Result<BTreeMap<String, Changes>> {
+    let mut changes = BTreeMap::<_, Changes>::new();
+    for finding in drift.findings() {
+        let text = |field: &str| finding[field].as_str().map(str::to_owned);
+        ensure!(finding["status"] != "unknown", "drift could not tell: {finding}");
+        if finding["kernel"] != finding["after_reload"] {
+            let of_cgroup = changes.entry(text("cgroup").context("a cgroup")?).or_default();
+            of_cgroup.insert(text("resource").context("a resource")?, text("after_reload"));
+        }
+    }
+    Ok(changes)
+}
+
 /// The control files of every cgroup on the node, by its path.
 pub struct AllCgroups(BTreeMap<String, Files>);
 
@@ -68,6 +82,18 @@ impl AllCgroups {
     pub fn except(mut self, cgroup: &Cgroup) -> Self {
         self.0.remove(&cgroup.path);
         self
+    }
+
+    /// What has changed since in `top` and below it, with each value as `drift` spells it.
+    pub fn changes_below(&self, t: &Trial, top: &str) -> Result<BTreeMap<String, Changes>> {
+        const V1_UNLIMITED: &str = "9223372036854771712";
+        let mut all = BTreeMap::new();
+        for (path, before) in self.0.iter().filter(|(path, _)| path.starts_with(top)) {
+            let mut changes = changes(before, &take(&Cgroup::at(t, path))?);
+            changes.values_mut().flatten().for_each(|it| *it = it.replace(V1_UNLIMITED, "max"));
+            all.extend((!changes.is_empty()).then(|| (path.clone(), changes)));
+        }
+        Ok(all)
     }
 
     pub fn ensure_unchanged(&self, t: &Trial, when: &str) -> Result<()> {

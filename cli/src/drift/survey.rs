@@ -1,0 +1,154 @@
+//! The cgroups that `drift`, `fix` and the agent go through, and one look at any of them.
+
+use anyhow::{Context, Result};
+use cgward_guard::observe::{Observation, Observer};
+use cgward_host::LiveHost;
+use cgward_policy::finding::{Status, Subject};
+use cgward_policy::level::Level;
+use tokio::time::sleep;
+
+use super::findings::{self, Drift};
+use super::levels::{LevelTarget, Levels};
+use crate::running::{Running, Task};
+
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    Container(&'a Task),
+    Level(&'a LevelTarget),
+}
+
+impl Target<'_> {
+    /// A container's id, or else the cgroup's path, as in [`Drift::target`].
+    pub fn key(&self) -> &str {
+        match self {
+            Self::Container(task) => &task.id,
+            Self::Level(target) => &target.path,
+        }
+    }
+
+    pub fn level(&self) -> Level {
+        match self {
+            Self::Container(_) => Level::Container,
+            Self::Level(target) => target.level,
+        }
+    }
+}
+
+/// Empty if the target has ended.
+#[derive(Default)]
+pub struct Look {
+    pub subject: Subject,
+    /// Those that pass too.
+    pub findings: Vec<Drift>,
+    /// What a repair may act on.
+    pub repairable: Option<Observation>,
+    /// Why the target could not be seen at all. It is among the findings too.
+    pub error: Option<String>,
+}
+
+impl Look {
+    pub fn failed(error: &anyhow::Error) -> Self {
+        let error = format!("{error:#}");
+        Self {
+            findings: vec![Drift::unknown(error.clone())],
+            error: Some(error),
+            ..Self::default()
+        }
+    }
+}
+
+pub struct Survey<'a> {
+    running: &'a Running,
+    observer: Observer<'static>,
+    levels: Levels<'a>,
+}
+
+impl<'a> Survey<'a> {
+    pub async fn of(running: &'a Running) -> Result<Self> {
+        let observer =
+            Observer::new(&LiveHost::TOOL).await.context("cannot see this node's cgroups")?;
+        Ok(Self { running, observer, levels: Levels::of(running).await })
+    }
+
+    /// From the top down, since cgroup v1 refuses a quota above an ancestor's.
+    pub fn targets(&self) -> impl Iterator<Item = Target<'_>> {
+        let levels = self.levels.targets.iter().map(Target::Level);
+        levels.chain(self.running.tasks.iter().map(Target::Container))
+    }
+
+    /// What is wrong with the node's cgroups and belongs to no target.
+    pub fn other_findings(&self) -> Vec<Drift> {
+        self.levels.other_findings()
+    }
+
+    /// Reads the target and its source of wanted values anew.
+    pub async fn look(&self, target: Target<'_>) -> Look {
+        self.look_at(target, true).await
+    }
+
+    /// A look at each target.
+    ///
+    /// The kubelet changes a pod or a QoS class in several steps, between which the unit, the file
+    /// and the containers disagree. So what alarms there counts only if it still does a moment later.
+    pub async fn look_at_all(&self) -> Vec<(Target<'_>, Look)> {
+        let mut looks = Vec::new();
+        for target in self.targets() {
+            looks.push((target, self.look_at(target, false).await));
+        }
+        let is_alarming = |drift: &Drift| drift.finding.status > Status::Pass && !drift.is_rounding;
+        let mut doubtful = looks
+            .iter_mut()
+            .filter(|(target, look)| {
+                matches!(target, Target::Level(_)) && look.findings.iter().any(is_alarming)
+            })
+            .peekable();
+        if doubtful.peek().is_some() {
+            sleep(cgward_guard::repair::SETTLE).await;
+        }
+        for (target, look) in doubtful {
+            let first = std::mem::replace(look, self.look(*target).await);
+            let was_there = |drift: &Drift| {
+                first
+                    .findings
+                    .iter()
+                    .any(|it| it.finding.id == drift.finding.id && it.resource == drift.resource)
+            };
+            look.findings.retain(|drift| !is_alarming(drift) || was_there(drift));
+        }
+        looks
+    }
+
+    async fn look_at(&self, target: Target<'_>, is_later: bool) -> Look {
+        let (mut look, id, cgroup) = match target {
+            Target::Container(task) => {
+                let look = self.look_at_container(task).await;
+                let cgroup = look.repairable.as_ref().map(|it| it.cgroup.path().to_owned());
+                (look, task.id.as_str(), cgroup)
+            }
+            Target::Level(target) => {
+                let look = self.levels.look(&self.observer, target, is_later).await;
+                let look = look.unwrap_or_else(|error| Look::failed(&error));
+                (Look { subject: target.subject.clone(), ..look }, "", Some(target.path.clone()))
+            }
+        };
+        for Drift { finding, container_id, .. } in &mut look.findings {
+            id.clone_into(container_id);
+            finding.subject = Some(look.subject.clone()).filter(|it| *it != Subject::default());
+            finding.level.get_or_insert(target.level());
+            finding.cgroup.clone_from(&cgroup);
+        }
+        look
+    }
+
+    async fn look_at_container(&self, task: &Task) -> Look {
+        match self.running.observe(&self.observer, task).await {
+            (subject, Ok(observed)) => Look {
+                subject,
+                findings: observed.iter().flat_map(findings::of_container).collect(),
+                repairable: observed.and_then(|observed| observed.limits),
+                error: None,
+            },
+            (subject, Err(error)) => Look { subject, ..Look::failed(&error) },
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `cgward tree`: the node by QoS class, pod and container, with use against the limit in effect.
+
+mod text;
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::Result;
+use cgward_policy::verdict::quoted;
+
+use crate::Global;
+use crate::exit::{Exit, Misuse};
+use crate::pods::{Pod, Selection, names};
+use crate::report::{Format, Report, output_is_closed, print};
+use crate::running::Running;
+use crate::usage::{Cgroups, Usage};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Only the pods with this name, as NAME or NAMESPACE/NAME
+    #[arg(long, value_name = "NAME")]
+    pod: Option<String>,
+    /// Only the pods of this namespace
+    #[arg(long, short, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Show it anew every two seconds, until interrupted
+    #[arg(long, short)]
+    watch: bool,
+}
+
+pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
+    let running = list(args, global).await?;
+    if running.selection.is_some() && running.tasks.is_empty() {
+        let given: Vec<_> = args.namespace.iter().chain(&args.pod).map(String::as_str).collect();
+        let message = format!("no running pod here matches {}", quoted(&given.join("/")));
+        return Err(Misuse(message + "; `cgward tree` alone lists them all").into());
+    }
+    let mut usage = Usage::sample(&running).await?;
+    loop {
+        if args.watch && global.output == Format::Text && io::stdout().is_terminal() {
+            print(CLEAR_SCREEN)?;
+        }
+        let exit = Report::new(usage.unknowns(), Cgroups::of(&usage))
+            .print(global.output, |report| text::text(&usage) + &report.findings_text())?;
+        if !args.watch || output_is_closed() {
+            return Ok(exit);
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        let mut next = Usage::begin(&list(args, global).await?).await?;
+        next.since(&usage);
+        usage = next;
+    }
+}
+
+async fn list(args: &Args, global: &Global) -> Result<Running> {
+    let mut running = Running::list(global, None).await?;
+    if args.pod.is_some() || args.namespace.is_some() {
+        running.require_pods()?;
+        let is_wanted = |pod: &&Pod| {
+            args.pod.as_ref().is_none_or(|name| names(name, &pod.subject))
+                && (args.namespace.is_none() || args.namespace == pod.subject.namespace)
+        };
+        let ids = running.pods.iter().filter(is_wanted).flat_map(Pod::ids).map(str::to_owned);
+        running.select(Selection { ids: ids.collect(), is_whole_pod: true });
+    }
+    Ok(running)
+}

@@ -1,0 +1,148 @@
+//! What the running containers and the cgroups above them use, and what limits them. `tree`, `why`
+//! and the agent's metrics all read this.
+
+pub mod chain;
+mod json;
+mod reading;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cgward_guard::observe::Observer;
+use cgward_guard::ownership::main_path;
+use cgward_host::cgroup::Cgroup;
+use cgward_host::{Host, LiveHost};
+use cgward_policy::finding::{Finding, Status, Subject};
+use cgward_policy::level::{KubeletCgroup, Level, lineage, pod_uid_of};
+use cgward_policy::limit::Limit;
+
+pub use self::chain::{Bound, Chain, Sample};
+pub use self::json::Cgroups;
+pub use self::reading::{HugePages, Reading};
+use crate::running::{Running, Task};
+
+/// Ten periods of the usual length, so that throttling shows.
+pub const SAMPLE: Duration = Duration::from_secs(1);
+const UNKNOWN: &str = "usage-unknown";
+
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    pub id: String,
+    pub subject: Subject,
+    pub is_sandbox: bool,
+    /// `None` inside the sandbox of a runtime such as gVisor.
+    pub cgroup: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Usage {
+    pub containers: Vec<Container>,
+    /// By path.
+    pub samples: BTreeMap<String, Sample>,
+    /// The containers that could not be found.
+    lost: Vec<Finding>,
+    cgroups: BTreeMap<String, Cgroup>,
+    files: Vec<Limit>,
+}
+
+impl Usage {
+    /// Finds each container's cgroup, and takes the first reading.
+    pub async fn begin(running: &Running) -> Result<Self> {
+        let host = &LiveHost::TOOL;
+        let node = host.describe(false).await.context("cannot see this node's cgroups")?;
+        let observer = Observer::without_bus(host, node);
+        let mut usage = Self { files: reading::limit_files(&node), ..Self::default() };
+        for task in &running.tasks {
+            match usage.add(running, &observer, task).await {
+                Err(error) if !task.has_exited() => {
+                    let finding = Finding::new(UNKNOWN, Status::Unknown, format!("{error:#}"));
+                    usage.lost.push(finding.with_subject(task.subject()));
+                }
+                _ => {}
+            }
+        }
+        usage.read_again();
+        Ok(usage)
+    }
+
+    /// As [`Self::begin`], with a second reading after [`SAMPLE`].
+    pub async fn sample(running: &Running) -> Result<Self> {
+        let mut usage = Self::begin(running).await?;
+        tokio::time::sleep(SAMPLE).await;
+        usage.read_again();
+        Ok(usage)
+    }
+
+    /// Takes the earlier readings from `before`, so that the sample spans the time since then.
+    pub fn since(&mut self, before: &Self) {
+        for (path, sample) in &mut self.samples {
+            sample.earlier =
+                before.samples.get(path).map(|it| it.latest.clone()).unwrap_or_default();
+        }
+    }
+
+    async fn add(&mut self, running: &Running, observer: &Observer<'_>, task: &Task) -> Result<()> {
+        let container = running.describe(task).await?;
+        let cgroup = observer.cgroup_in_effect(&container)?;
+        let own = cgroup.as_ref().map(|cgroup| main_path(cgroup).to_owned());
+        for cgroup in std::iter::successors(cgroup, Cgroup::parent) {
+            let path = main_path(&cgroup).to_owned();
+            let level = Level::of(&path, own.as_deref().unwrap_or_default());
+            let (earlier, latest) = Default::default();
+            let sample = Sample { path: path.clone(), level, earlier, latest };
+            self.samples.entry(path.clone()).or_insert(sample);
+            self.cgroups.entry(path).or_insert(cgroup);
+        }
+        let (id, subject) = (container.id, container.spec.subject);
+        self.containers.push(Container { id, subject, is_sandbox: task.is_sandbox, cgroup: own });
+        Ok(())
+    }
+
+    fn read_again(&mut self) {
+        for (sample, cgroup) in self.samples.values_mut().zip(self.cgroups.values()) {
+            let latest = Reading::take(&LiveHost::TOOL, cgroup, &self.files);
+            sample.earlier = std::mem::replace(&mut sample.latest, latest);
+        }
+    }
+
+    pub fn chain(&self, path: &str) -> Option<Chain<'_>> {
+        let above = lineage(path).skip(1).chain((path != "/").then_some("/"));
+        let ancestors = above.filter_map(|path| self.samples.get(path)).collect();
+        Some(Chain { own: self.samples.get(path)?, ancestors })
+    }
+
+    /// Each container that is no sandbox and has a cgroup.
+    pub fn workloads(&self) -> impl Iterator<Item = (&Container, Chain<'_>)> {
+        let containers = self.containers.iter().filter(|container| !container.is_sandbox);
+        containers
+            .filter_map(|container| Some((container, self.chain(container.cgroup.as_ref()?)?)))
+    }
+
+    /// The subject of each pod's cgroup, by its path.
+    pub fn pods(&self) -> BTreeMap<&str, Subject> {
+        let subjects = self.containers.iter().filter_map(|container| {
+            let subject = Subject { container: None, ..container.subject.clone() };
+            Some((pod_uid_of(container.cgroup.as_ref()?)?, subject))
+        });
+        let by_uid: BTreeMap<String, Subject> = subjects.collect();
+        let pods = self.samples.keys().filter_map(|path| match KubeletCgroup::at(path)? {
+            KubeletCgroup::Pod { uid, .. } => Some((path.as_str(), by_uid.get(&uid)?.clone())),
+            _ => None,
+        });
+        pods.collect()
+    }
+
+    /// What could not be seen.
+    pub fn unknowns(&self) -> Vec<Finding> {
+        let unreadable = self.samples.values().flat_map(|sample| &sample.latest.unreadable);
+        let unreadable = unreadable.map(|error| Finding::new(UNKNOWN, Status::Unknown, error));
+        self.lost.iter().cloned().chain(unreadable).collect()
+    }
+
+    #[cfg(test)]
+    pub fn of(containers: Vec<Container>, samples: impl IntoIterator<Item = Sample>) -> Self {
+        let samples = samples.into_iter().map(|sample| (sample.path.clone(), sample)).collect();
+        Self { containers, samples, ..Self::default() }
+    }
+}

@@ -1,0 +1,180 @@
+//! `cgward why`: which limit did what to a pod or a container.
+
+mod cause;
+mod limits;
+pub mod oom;
+pub mod suspects;
+mod text;
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use cgward_host::kernel_log;
+use cgward_host::record::{Event, RECORD_DIRECTORY, Record};
+use cgward_policy::finding::{Finding, Status, Subject};
+use cgward_policy::level::{KubeletCgroup, Level, pod_uid_of};
+use cgward_policy::oom::OOM_KILLED;
+use cgward_policy::verdict::Outcome;
+
+use self::cause::Cause;
+use self::oom::{Evidence, Suspect};
+use crate::Global;
+use crate::drift::levels::children_of;
+use crate::exit::Exit;
+use crate::pods::{Pod, Selection, names};
+use crate::report::Report;
+use crate::running::{Running, no_such};
+use crate::usage::{Cgroups, Sample, Usage};
+
+const REFUSED: &str = "refused";
+/// More than this many of those who share a limit are counted, not named.
+const MOST_NAMED: usize = 3;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// POD, NAMESPACE/POD, NAMESPACE/POD/CONTAINER or the start of an id; it may have exited
+    #[arg(value_name = "POD|CONTAINER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: String,
+}
+
+pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
+    let (name, mut running) = (&args.name, Running::list(global, None).await?);
+    running.require_pods()?;
+    let mut causes = Vec::new();
+    let events =
+        or_unknown(Record::at(RECORD_DIRECTORY).read(), REFUSED, "the shims' record", &mut causes)
+            .0;
+    let tasks = running.tasks.iter().map(|task| task.id.as_str());
+    let known: BTreeSet<&str> = tasks.chain(running.pods.iter().flat_map(Pod::ids)).collect();
+    let selection = Selection::of(name, &running.pods, &known)?;
+    // A pod whose sandbox was refused, or that has been deleted, is left only in the record.
+    let is_named = |event: &&Event| {
+        event.note.finding.subject.as_ref().is_some_and(|subject| names(name, subject))
+            || selection.as_ref().map_or(event.container_id.starts_with(name), |it| {
+                it.ids.contains(&event.container_id)
+            })
+    };
+    let named: Vec<&Event> = events.iter().filter(is_named).collect();
+    causes.extend(refusals(&named));
+    let usage = match selection.clone() {
+        Some(selection) => {
+            running.select(selection);
+            let usage = Usage::sample(&running).await?;
+            let kills = oom_kills(&running, &usage, &events, &mut causes).await;
+            causes.extend(kills.into_iter().chain(of_limits(&running, &usage)));
+            usage
+        }
+        None if named.is_empty() => return Err(no_such("pod or container", name).into()),
+        None => {
+            let kill = named.iter().rfind(|event| event.note.finding.id == OOM_KILLED);
+            causes.extend(kill.map(|event| oom::of_event(event)));
+            Usage::default()
+        }
+    };
+    causes.extend(usage.unknowns().into_iter().map(Cause::from));
+    Report::new(causes, Cgroups::of(&usage))
+        .print(global.output, |report| text::text(name, &report.findings, &usage))
+}
+
+fn or_unknown<T: Default>(
+    read: std::io::Result<T>,
+    id: &str,
+    what: &str,
+    causes: &mut Vec<Cause>,
+) -> T {
+    read.unwrap_or_else(|error| {
+        causes
+            .push(Finding::new(id, Status::Unknown, format!("cannot read {what}: {error}")).into());
+        T::default()
+    })
+}
+
+/// The latest refusal of each container by each rule.
+fn refusals(events: &[&Event]) -> Vec<Cause> {
+    let mut latest: Vec<(&Event, u64)> = Vec::new();
+    for &event in events.iter().filter(|event| event.note.action == Outcome::Refused) {
+        let key =
+            |event: &'_ Event| (event.note.finding.id.clone(), event.note.finding.subject.clone());
+        match latest.iter_mut().find(|(earlier, _)| key(earlier) == key(event)) {
+            Some(entry) => *entry = (event, entry.1 + 1),
+            None => latest.push((event, 1)),
+        }
+    }
+    let cause = |(event, count): (&Event, u64)| {
+        let rule = &event.note.finding;
+        let message = format!("cgward's rule {} refused it: {}", rule.id, rule.message);
+        let finding = Finding { id: REFUSED.to_owned(), message, ..rule.clone() };
+        let cause = Cause { container_id: Some(event.container_id.clone()), ..finding.into() };
+        oom::dated(cause, count, event.at())
+    };
+    latest.into_iter().map(cause).collect()
+}
+
+async fn oom_kills(
+    running: &Running,
+    usage: &Usage,
+    events: &[Event],
+    unknowns: &mut Vec<Cause>,
+) -> Vec<Cause> {
+    let Some(selection) = &running.selection else { return Vec::new() };
+    let kills = or_unknown(kernel_log::past_kills(), OOM_KILLED, "the kernel's log", unknowns);
+    let kills: Vec<_> =
+        kills.into_iter().map(|kill| (kill.clone(), kernel_log::time_of(&kill))).collect();
+    let pods: Vec<&Pod> = running.pods.iter().filter(|pod| selection.touches(pod)).collect();
+    let known_ids: Vec<&str> = pods.iter().flat_map(|pod| pod.ids()).collect();
+    let evidence = Evidence { kills: &kills, events, known_ids: &known_ids };
+    let mut causes = Vec::new();
+    for pod in &pods {
+        let mut suspects = suspects::of_pod(running, usage, pod).await;
+        let is_selected =
+            |suspect: &Suspect<'_>| suspect.id.is_some_and(|id| selection.ids.contains(id));
+        let subjects: Vec<Subject> =
+            suspects.iter().filter(|it| is_selected(it)).map(|it| it.subject.clone()).collect();
+        // The earlier runs of a container are part of its story.
+        suspects.retain(|suspect| selection.is_whole_pod || subjects.contains(&suspect.subject));
+        causes.extend(oom::causes(&suspects, &evidence));
+    }
+    for container in usage.containers.iter().filter(|it| !known_ids.contains(&it.id.as_str())) {
+        causes.extend(oom::causes(&[suspects::of_lone(usage, container)], &evidence));
+    }
+    causes
+}
+
+fn of_limits(running: &Running, usage: &Usage) -> Vec<Cause> {
+    let causes = usage.workloads().flat_map(|(container, chain)| {
+        let pod = running.pods.iter().find(|pod| pod.ids().any(|id| id == container.id));
+        let name = container.subject.container.as_deref().unwrap_or_default();
+        let sharers = |sample: &Sample| match (sample.level, pod) {
+            (Level::Pod, Some(pod)) => {
+                listed("container", pod.running_beside(name).map(str::to_owned))
+            }
+            (Level::Qos, _) => listed("pod", pods_below(running, &sample.path, &chain.own.path)),
+            _ if KubeletCgroup::at(&sample.path).is_some() => Some("every other pod".to_owned()),
+            _ => Some("every other cgroup below it".to_owned()),
+        };
+        let causes = limits::causes(&chain, &sharers).into_iter();
+        causes.map(|cause| cause.of(Some(&container.id), &container.subject))
+    });
+    causes.collect()
+}
+
+/// The names of the running pods directly below `path`, but for the one that holds `own`.
+fn pods_below(running: &Running, path: &str, own: &str) -> impl Iterator<Item = String> {
+    let uids = children_of(path).into_iter().map(|child| pod_uid_of(&child));
+    let uids: BTreeSet<String> = uids.filter(|uid| *uid != pod_uid_of(own)).flatten().collect();
+    let pods = running
+        .pods
+        .iter()
+        .filter(move |pod| uids.contains(&pod.uid) && pod.ready_sandbox().is_some());
+    pods.map(|pod| pod.subject.to_string())
+}
+
+fn listed(kind: &str, names: impl Iterator<Item = String>) -> Option<String> {
+    let mut names: Vec<String> = names.collect();
+    let count = names.len();
+    if count > MOST_NAMED {
+        names.splice(MOST_NAMED.., [format!("and {} more", count - MOST_NAMED)]);
+    }
+    (count > 0)
+        .then(|| format!("the {kind}{} {}", if count == 1 { "" } else { "s" }, names.join(", ")))
+}

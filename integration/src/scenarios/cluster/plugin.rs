@@ -1,0 +1,53 @@
+//! `kubectl cgward`, through an agent that only observes.
+
+use super::pod;
+use crate::cluster::Cluster;
+use crate::prelude::*;
+
+pub const SCENARIOS: &[Scenario] =
+    &[Scenario::single("cluster/plugin", plugin).long_on(&["cluster"])];
+
+fn plugin(t: &Trial) -> Result<()> {
+    let cluster = Cluster::of(t)?;
+    cluster.load_image("")?;
+    cluster.release("install", "agent.podMetrics=true,agent.intervalSeconds=5")?;
+    let mut hog = pod("hog", None, json!({"limits": {"memory": "24Mi"}}));
+    hog["spec"]["restartPolicy"] = json!("Never");
+    hog["spec"]["containers"][0]["command"][2] = json!("exec dd if=/dev/zero of=/dev/null bs=40M");
+    cluster.create(&[hog])?;
+    cluster.kubectl(&[
+        "wait",
+        "pod/hog",
+        "--for=jsonpath={.status.phase}=Failed",
+        "--timeout=300s",
+    ])?;
+
+    for (arguments, code, expected) in [
+        (&["why", "hog"][..], 1, "the container's memory limit of 24Mi fired"),
+        (&["why", "default/hog/app", "-o", "json"], 1, r#""id": "oom-killed""#),
+        (&["tree"], 0, "   agent "),
+        (&["drift", "--node", "lab"], 0, "of 1 running containers"),
+        (&["drift", "--node=elsewhere"], 2, "no agent runs on the node elsewhere"),
+        (&["why", "absent"], 2, "cannot find the node of absent"),
+    ] {
+        let output = cluster.plugin(arguments)?;
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        ensure!(
+            output.status.code() == Some(code) && text.contains(expected),
+            "{arguments:?}: {}\n{text}",
+            output.status
+        );
+    }
+    let agent = cluster.kubectl(&[
+        "get",
+        "pod",
+        "--selector=app.kubernetes.io/name=cgward",
+        "-o=jsonpath={.items[0].metadata.name}",
+    ])?;
+    let series = r#"cgward_pod_oom_kills_total{namespace="default",pod="hog",level="container"} 1"#;
+    cluster.explained(wait_until(series, || {
+        Ok(cluster
+            .get_raw(&format!("/api/v1/namespaces/default/pods/{agent}:9643/proxy/metrics"))?
+            .contains(series))
+    }))
+}

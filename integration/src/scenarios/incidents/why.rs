@@ -1,0 +1,224 @@
+//! `cgward why` and `cgward tree`.
+
+use super::names;
+use super::workload::{Site, Wish, Workload, brief, set_property};
+use crate::prelude::*;
+use crate::scenarios::cluster::provide_huge_pages;
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::regression("why/oom", oom).on(&["v2"]).long_on(&["v1", "cluster"]),
+    Scenario::regression("why/throttling", throttling).on(&["v1"]).long_on(&["v2", "cluster"]),
+    Scenario::regression("why/pids-and-stalls", pids_and_stalls).long_on(&["v2", "v1", "cluster"]),
+    Scenario::regression("why/huge-pages", huge_pages).long_on(&["v2", "v1", "cluster"]),
+    Scenario::single("why/refused", refused).long_on(&["v2"]),
+];
+
+const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
+const SPIN: &str = "while :; do :; done";
+
+/// Each cause's id, level, binding cgroup and value.
+fn causes(app: &Workload) -> Result<Vec<String>> {
+    Ok(brief(&app.why()?, &["warn", "fail", "unknown"], &["id", "level", "bound_by", "value"]))
+}
+
+fn note_text(t: &Trial, command: &str) -> Result<String> {
+    let text = t.try_sh(format!("cgward {command}"))?.stdout;
+    t.note(format!("cgward {command}:\n{text}"));
+    Ok(text)
+}
+
+fn oom(t: &Trial) -> Result<()> {
+    let site = Site::of(t)?;
+    let wish = |name| Wish { name, mebibytes: Some(24), ..Wish::default() };
+    let [own, tightened, healthy] = site.start(["own", "tightened", "healthy"].map(wish))?;
+    set_property(t, &tightened.pod, &format!("{}=20M", names(t).memory_property))?;
+    // The first victim is a container's first process, and the second a child.
+    own.run(&format!("exec {HOG}"))?;
+    tightened.run(HOG)?;
+    wait_until("both are killed", || {
+        let log = t.sh("dmesg")?;
+        Ok([&own, &tightened]
+            .iter()
+            .all(|app| log.contains(&format!("task_memcg={}", app.own.path))))
+    })?;
+    let is_running = || anyhow::Ok(t.cri.crictl(&["ps", "--quiet"])?.contains(&own.id));
+    wait_until("the first has exited", || Ok(!is_running()?))?;
+
+    let expected = [
+        (&own, format!("oom-killed container {} {}", own.own.path, 24 * MIB)),
+        (&tightened, format!("oom-killed pod {} {}", tightened.pod.path, 20 * MIB)),
+    ];
+    for (app, cause) in &expected {
+        ensure_eq(&app.name, causes(app)?, vec![cause.clone()])?;
+        let text = note_text(t, &format!("why {}", app.name))?;
+        ensure!(text.contains("the kernel killed dd (pid "), "no process is named:\n{text}");
+    }
+    ensure_eq("a healthy pod", (causes(&healthy)?, healthy.why()?.code), (vec![], 0))?;
+    let by_id = t.cgward(&format!("why {:.12}", own.id))?;
+    ensure_eq(
+        "by an exited container's id",
+        brief(&by_id, &["fail"], &["id"]),
+        vec!["oom-killed".into()],
+    )?;
+
+    let metrics = t.try_sh("cgward agent --once --pod-metrics")?.stdout;
+    for series in [
+        r#"cgward_oom_kills_total{level="container"} 1"#,
+        r#"cgward_oom_kills_total{level="pod"} 1"#,
+        r#"cgward_oom_kills_total{level="node"} 0"#,
+        r#"cgward_pod_oom_kills_total{namespace="default",pod="tightened",level="pod"} 1"#,
+    ] {
+        ensure!(metrics.lines().any(|line| line == series), "no {series} in:\n{metrics}");
+    }
+
+    t.sh("dmesg --clear")?;
+    if !t.is_stock() {
+        for (app, cause) in &expected {
+            let recorded = brief(&app.why()?, &["fail"], &["id", "level", "bound_by"]);
+            ensure!(
+                matches!(&recorded[..], [it] if cause.starts_with(it)),
+                "from the record: {recorded:?}"
+            );
+        }
+    }
+    ensure_eq(
+        "without the kernel's log",
+        brief(&tightened.why()?, &["fail"], &["id"]),
+        vec!["oom-killed".into()],
+    )
+}
+
+fn throttling(t: &Trial) -> Result<()> {
+    let site = Site::of(t)?;
+    let wish = |name, millicores| Wish { name, millicores, mebibytes: Some(64), ..Wish::default() };
+    let [limited, free, idle] =
+        site.start([wish("limited", Some(200)), wish("free", None), wish("idle", None)])?;
+    site.hold_still()?;
+    limited.run(SPIN)?;
+    let own = format!("cpu-throttled container {} 20000 100000", limited.own.path);
+    ensure_eq("by its own quota", causes(&limited)?, vec![own])?;
+
+    free.run(SPIN)?;
+    // cgroup v1 refuses a quota below one further down.
+    free.class.set_quota(20_000)?;
+    let of_class = format!("cpu-throttled qos {} 20000 100000", free.class.path);
+    ensure_eq("by the QoS class's quota", causes(&free)?, vec![of_class])?;
+    ensure_eq("an idle pod below that quota", causes(&idle)?, vec![])?;
+    let text = note_text(t, "why free")?;
+    ensure!(text.contains("default/limited"), "it does not say who shares the quota:\n{text}");
+
+    let tree = t.cgward("tree --namespace default --pod free")?.json;
+    let entries = tree["cgroups"].as_array().context("cgroups")?;
+    let entry = entries.iter().find(|it| it["container_id"] == free.id).context("its entry")?;
+    let cpu =
+        json!({"own": "max 100000", "effective": "20000 100000", "bound_by": free.class.path});
+    ensure_eq("the CPU limit in effect", &entry["limits"][names(t).cpu], &cpu)?;
+    let memory = json!({"own": "67108864", "effective": "67108864", "bound_by": free.own.path});
+    ensure_eq("the memory limit in effect", &entry["limits"][names(t).memory], &memory)?;
+    ensure!(entries.iter().all(|it| it["cgroup"] != idle.pod.path), "--pod shows another: {tree}");
+
+    let text = note_text(t, "tree")?;
+    let lines_of_containers = text.lines().filter(|line| line.starts_with("   app ")).count();
+    ensure_eq("the containers' lines", lines_of_containers, 3)?;
+    ensure!(text.contains("/200m^Q") && !text.contains('\x1b'), "the tree is:\n{text}");
+    ensure!(text.lines().all(|line| line.chars().count() <= 100), "too wide:\n{text}");
+    let frames = t.sh("cgward tree --watch | grep -m2 -c ^NAME")?;
+    ensure_eq("the frames that --watch shows until its reader leaves", frames.as_str(), "2")
+}
+
+fn pids_and_stalls(t: &Trial) -> Result<()> {
+    let site = Site::of(t)?;
+    let wish = |name| Wish { name, mebibytes: Some(64), ..Wish::default() };
+    let [forking, stalled, quiet] = site.start(["forking", "stalled", "quiet"].map(wish))?;
+    set_property(t, &forking.pod, "TasksMax=3")?;
+    // A shell that cannot fork ends, so the container's own one does not try.
+    ensure!(forking.complete("sh -c 'true | true | true'")? != "0", "every fork succeeded");
+    ensure_eq(
+        "a refused fork",
+        causes(&forking)?,
+        vec![format!("pids-exhausted pod {} 3", forking.pod.path)],
+    )?;
+    note_text(t, "why forking")?;
+    if t.node.cgroup_v2 {
+        set_property(t, &stalled.pod, "MemoryHigh=8M")?;
+        stalled.run(HOG)?;
+        wait_until("it is stalled", || {
+            Ok(!stalled.pod.read("memory.events.local")?.contains("high 0"))
+        })?;
+        let expected = format!("memory-stalled pod {} {}", stalled.pod.path, 8 * MIB);
+        ensure_eq("a stall", causes(&stalled)?, vec![expected])?;
+    }
+    ensure_eq("a quiet pod", causes(&quiet)?, vec![])?;
+    let text = note_text(t, "why quiet")?;
+    ensure!(
+        text.contains("No limit") && text.contains("memory 64Mi"),
+        "with nothing wrong:\n{text}"
+    );
+
+    let limit = quiet.kubepods.read("pids.current")?.parse::<u64>()?;
+    quiet.kubepods.write("pids.max", &limit.to_string())?;
+    let expected = format!("pids-exhausted node {} {limit}", quiet.kubepods.path);
+    ensure_eq("the node's limit, reached", causes(&quiet)?, vec![expected])
+}
+
+/// On `cluster`, the kubelet itself zeroes the pod's limit at a resize.
+fn huge_pages(t: &Trial) -> Result<()> {
+    const TAKE_A_PAGE: &str = "fallocate -l 2097152 /huge/page && rm /huge/page";
+    let (site, file) = (Site::of(t)?, names(t).huge_pages);
+    provide_huge_pages(t, site.cluster.as_ref())?;
+    let [app] = site.start([Wish {
+        name: "huge",
+        mebibytes: Some(64),
+        huge_pages: Some(4),
+        ..Wish::default()
+    }])?;
+    ensure_eq("taking a page", app.complete(TAKE_A_PAGE)?.as_str(), "0")?;
+    match &site.cluster {
+        Some(cluster) => {
+            cluster.resize(
+                "huge",
+                json!([{"name": "app", "resources": {"limits": {"memory": "96Mi"}}}]),
+            )?;
+            wait_until("it is resized", || Ok(app.own.memory()? == 96 * MIB))?;
+        }
+        None => app.pod.write(file, "0")?,
+    }
+    ensure_eq("the pod's limit", app.pod.read(file)?.as_str(), "0")?;
+    ensure!(app.complete(TAKE_A_PAGE)? != "0", "it still gets a page");
+    ensure_eq(
+        "the cause",
+        causes(&app)?,
+        vec![format!("hugepages-exhausted pod {} 0", app.pod.path)],
+    )?;
+    if site.cluster.is_none() {
+        return Ok(());
+    }
+    let found = brief(
+        &t.cgward("drift")?,
+        &["fail", "unknown"],
+        &["id", "cgroup", "resource", "asked", "kernel"],
+    );
+    ensure_eq("drift", found, vec![format!("limit-lost {} {file} {} 0", app.pod.path, 8 * MIB)])?;
+    ensure_eq("fix's exit code", t.cgward("fix --container huge")?.code, 0)?;
+    ensure_eq(
+        "after fix",
+        (app.pod.read(file)?, app.pod.memory()?),
+        ((8 * MIB).to_string(), 96 * MIB),
+    )?;
+    ensure_eq("taking a page after fix", app.complete(TAKE_A_PAGE)?.as_str(), "0")
+}
+
+/// CRI keeps nothing of a pod whose sandbox was refused.
+fn refused(t: &Trial) -> Result<()> {
+    t.configure("[rules]\ndriver = \"refuse\"\n")?;
+    let mut pod = t.pod().drivers(Driver::Systemd, Driver::Cgroupfs).prepare()?;
+    ensure_refused(pod.start(), "driver", &[])?;
+    let report = t.cgward(&format!("why lab/{}", pod.name))?;
+    ensure_eq(
+        "the answer",
+        (brief(&report, &["fail"], &["id"]), report.code),
+        (vec!["refused".into()], 1),
+    )?;
+    ensure!(report.findings()[0]["remedy"].is_string(), "no remedy: {}", report.json);
+    ensure_eq("the exit code for no such pod", t.cgward("why nothing")?.code, 64)
+}
