@@ -22,11 +22,13 @@ install -m 4755 /dev/null bin/passwd
 
 ghcr=ghcr.io/containerd
 pulled="$ghcr/busybox:1.36 $ghcr/volume-copy-up:2.2 $ghcr/volume-ownership:2.1"
+# A test that starts a containerd of its own pulls that release's default sandbox image.
+pauses='registry.k8s.io/pause:3.10 registry.k8s.io/pause:3.10.2'
 path='"Env":["PATH=/bin"]'
 # shellcheck disable=SC2086 # one name for each word
 lab-import-image . "{$path,\"Cmd\":[\"sh\"]}" $pulled $ghcr/alpine:3.14.0
-lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1 \
-    registry.k8s.io/pause:3.10 registry.k8s.io/pause:3.10.2
+# shellcheck disable=SC2086 # one name for each word
+lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1 $pauses
 
 cd /lab/containerd-tests
 echo 'pause = "lab.test/pause:1"' >images.toml
@@ -37,9 +39,9 @@ ln -s /usr/bin/containerd-shim-runc-v2 .
 swapon /swap
 mkdir /var/lib/containerd-test
 
-echo '127.0.0.1 ghcr.io' >>/etc/hosts
+echo '127.0.0.1 ghcr.io registry.k8s.io' >>/etc/hosts
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=ghcr.io \
-    -addext subjectAltName=DNS:ghcr.io -keyout registry.key -out /etc/ssl/certs/registry.pem 2>/dev/null
+    -addext subjectAltName=DNS:ghcr.io,DNS:registry.k8s.io -keyout registry.key -out /etc/ssl/certs/registry.pem 2>/dev/null
 cat >registry.yml <<YAML
 version: 0.1
 storage: {filesystem: {rootdirectory: /var/lib/lab-registry}}
@@ -62,4 +64,4 @@ ln -s /usr/lib/cni /opt/cni/bin
 systemctl restart containerd
 
 until ss -Hltn 'sport = :443' | grep -q .; do sleep 1; done
-for image in $pulled; do ctr -n k8s.io images push --local "$image" >/dev/null; done
+for image in $pulled $pauses; do ctr -n k8s.io images push --local "$image" >/dev/null; done

@@ -28,7 +28,8 @@ const CLIENT: Suite = Suite {
 };
 
 const CRI: Suite = Suite {
-    command: "./cri.test -image-list images.toml",
+    // One test needs the shim's absolute path, through a flag that the suite of 2.0 lacks.
+    command: r#"./cri.test -image-list images.toml $(./cri.test -h 2>&1 | grep -q build-dir && echo "-build-dir=$PWD")"#,
     left_out: &[
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
         "Upgrade|Issue10467|Reload100Pods",
