@@ -134,9 +134,12 @@ impl<'a> Observer<'a> {
             && (name.ends_with(".slice") || name.ends_with(".service"));
         let location = Location { path: path.to_owned(), unit: is_unit.then(|| name.to_owned()) };
         let owned = OwnedCgroup::named(self.host, &location)?;
-        let files = Wanted { limits: expected.files(&self.node), ..Wanted::default() };
-        let wanted = expected.wanted(&self.observe_briefly(&owned, files).snapshot);
-        Ok(self.observe(&owned, wanted).await)
+        // What is wanted depends on the unit, so it is known only once that has been read.
+        let placeholders =
+            Wanted { limits: expected.placeholders(&self.node), ..Wanted::default() };
+        let observation = self.observe(&owned, placeholders).await;
+        let wanted = expected.wanted(&observation.snapshot);
+        Ok(Observation { wanted, tighter_ancestors: Vec::new(), ..observation })
     }
 
     fn read_files(&self, cgroup: &Cgroup, files: &[Limit], snapshot: &mut CgroupSnapshot) {

@@ -7,7 +7,7 @@ use crate::limit::{self, Limit};
 use crate::node::Node;
 use crate::snapshot::CgroupSnapshot;
 use crate::table::Role;
-use crate::unit::Rewrite;
+use crate::unit::{Rewrite, Unit};
 use crate::value::Value;
 use crate::wanted::Wanted;
 
@@ -42,11 +42,14 @@ pub struct Mismatch {
 }
 
 impl Expected {
-    /// A placeholder for each file that [`Self::wanted`] needs in its snapshot.
-    pub fn files(&self, node: &Node) -> Vec<Limit> {
-        let mut files = limit::affected_by_systemd(node);
-        files.extend(self.huge_page_limits(node));
+    /// What to observe a cgroup against, so that the snapshot has all that a repair may need: the
+    /// huge page files, and the memory in use, which is read only if the limit may be lowered.
+    pub fn placeholders(&self, node: &Node) -> Vec<Limit> {
+        let files = limit::affected_by_systemd(node).into_iter();
         files
+            .filter(|file| file.role == Role::MemoryLimit)
+            .chain(self.huge_page_limits(node))
+            .collect()
     }
 
     pub fn wanted(&self, snapshot: &CgroupSnapshot) -> Wanted {
@@ -109,11 +112,17 @@ impl Expected {
     }
 }
 
-/// The value that the unit was given for a file, unless an administrator's drop-in decides it.
+/// The value that the unit was given for a file, unless an administrator's drop-in decides it or
+/// the unit's file has been edited since systemd loaded it.
 fn from_unit(held: &Limit, snapshot: &CgroupSnapshot) -> Option<Limit> {
     let unit = snapshot.saved.as_ref();
     let unit = unit.filter(|unit| unit.has_setting_for(held) && unit.drop_in(held).is_none())?;
     let Rewrite::To(value) = unit.rewrite(held, &snapshot.node) else { return None };
+    let is_loaded =
+        |loaded: &Unit| loaded.rewrite(held, &snapshot.node) == Rewrite::To(value.clone());
+    if !snapshot.loaded.as_ref().is_none_or(is_loaded) {
+        return None;
+    }
     // Up to 1.34 the kubelet writes the exact quota, and gives the unit the next whole percent.
     let pairs = value.bandwidth().zip(held.value.bandwidth());
     let is_rounded = pairs.is_some_and(|(of_unit, of_file)| of_unit.is_rounding_of(of_file));

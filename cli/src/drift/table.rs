@@ -56,10 +56,10 @@ fn summary(findings: &[Drift], tasks: &[Task]) -> String {
         open.map(Drift::target).filter(|it| !it.is_empty()).partition(|it| containers.contains(it));
     let others = match others.len() {
         0 => String::new(),
-        1 => ", and so has 1 other cgroup".to_owned(),
-        count => format!(", and so have {count} other cgroups"),
+        1 => " One other cgroup has findings.".to_owned(),
+        count => format!(" {count} other cgroups have findings."),
     };
-    format!("{} of {} running containers have findings{others}.", adrift.len(), containers.len())
+    format!("{} of {} running containers have findings.{others}", adrift.len(), containers.len())
 }
 
 fn cells(drift: &Drift) -> String {

@@ -35,7 +35,13 @@ pub async fn find(name: &Path, global: &Global) -> Result<Source> {
     };
     let running = Running::list(global, Some(id)).await;
     let running = running.map_err(|error| {
-        error.context(format!("{id} is no file, so it was taken for a pod or a container"))
+        let taken = format!("{id} is no file, so it was taken for a pod or a container");
+        // With a slash it is more likely a mistyped path, whether or not containerd answers.
+        if id.contains('/') {
+            Misuse(format!("{taken}: {error:#}")).into()
+        } else {
+            error.context(taken)
+        }
     })?;
     let is_pod = running.selection.as_ref().is_some_and(|selection| selection.is_whole_pod);
     let tasks: Vec<_> = running.tasks.iter().filter(|task| !(is_pod && task.is_sandbox)).collect();

@@ -64,3 +64,13 @@ fn huge_pages_are_only_ever_raised() {
     assert_eq!(found(&expected, ("hugetlb.2MB.max", "0"), None), "Lost 4194304");
     assert_eq!(found(&expected, ("hugetlb.2MB.max", "8M"), None), "holds -");
 }
+
+#[test]
+fn an_edit_of_the_units_file_is_not_what_the_kubelet_asked() {
+    let bench = Bench::new(V2, 252);
+    let mut snapshot =
+        CgroupSnapshot::of_files(bench.node, limits(&bench, &[("memory.max", "8192")]));
+    snapshot.loaded = Some(unit(&[("50-a.conf", "MemoryMax=8192")]));
+    snapshot.saved = Some(unit(&[("50-a.conf", "MemoryMax=4096")]));
+    assert_eq!(Expected::default().wanted(&snapshot).limits, []);
+}

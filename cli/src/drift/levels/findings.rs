@@ -33,6 +33,9 @@ pub fn look(mut observation: Observation, expected: &Expected, level: Level) -> 
             if let Some(remedy) = remedy.filter(|_| drift.is_repairable) {
                 (drift.finding.remedy, drift.is_repairable) = (Some(remedy.to_owned()), false);
             }
+            if drift.is_repairable && level != Level::Pod {
+                drift.finding.remedy = Some("run `cgward fix --all`".to_owned());
+            }
             findings.push(Drift { is_rounding, ..drift });
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{hold_still, install, pod, provide_huge_pages};
+use super::{hold_still, install, pod, provide_huge_pages, runtime_class};
 use crate::cluster::Cluster;
 use crate::prelude::*;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
@@ -31,11 +31,9 @@ YAML";
 fn run(t: &Trial, seed: u64, has_static_cpus: bool) -> Result<()> {
     let cluster = Cluster::of(t)?;
     install(t, &cluster, true)?;
-    let overhead = json!({"podFixed": {"cpu": "15m", "memory": "4Mi"}});
-    cluster.create(&[json!({
-        "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "overhead"},
-        "handler": "runc", "overhead": overhead,
-    })])?;
+    let mut with_overhead = runtime_class("overhead", "runc");
+    with_overhead["overhead"] = json!({"podFixed": {"cpu": "15m", "memory": "4Mi"}});
+    cluster.create(&[with_overhead])?;
     if has_static_cpus {
         t.sh(STATIC_CPUS_AND_RESERVATIONS)?;
     }

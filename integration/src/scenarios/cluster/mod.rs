@@ -22,18 +22,16 @@ pub fn pod(name: &str, class: Option<&str>, resources: Value) -> Value {
     }})
 }
 
+fn runtime_class(name: &str, handler: &str) -> Value {
+    json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": handler})
+}
+
 /// Puts the programs on the node without the chart, and perhaps the handler with its RuntimeClass.
 pub fn install(t: &Trial, cluster: &Cluster, with_handler: bool) -> Result<()> {
     t.sh("cp /lab/product/* /usr/local/bin/")?;
     if with_handler {
         t.sh("cgward install --restart")?;
-        let class = crate::cluster::deploy_dir().join("runtimeclass.yaml");
-        cluster.kubectl(&[
-            "create",
-            "--validate=false",
-            "--filename",
-            &class.display().to_string(),
-        ])?;
+        cluster.create(&[runtime_class("cgward", "cgward")])?;
     }
     Ok(())
 }

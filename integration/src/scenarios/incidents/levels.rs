@@ -124,6 +124,8 @@ fn prediction(t: &Trial) -> Result<()> {
     let slice = |app: &Workload| app.pod.path.rsplit('/').next().unwrap_or_default().to_owned();
     let drop_in = format!("[Slice]\n{}=1G\n", names(t).memory_property);
     t.write(&format!("/etc/systemd/system/{}.d/99-site.conf", slice(&overridden)), drop_in)?;
+    // As the kubelet left it. systemd may have rounded it since, when a container's scope started.
+    rounded.pod.set_quota(41_700)?;
     rounded.kubepods.write("pids.max", "5000")?;
     rounded.class.write(names(t).memory, &(900 * MIB).to_string())?;
 
