@@ -161,14 +161,19 @@ impl Task {
         LiveHost::TOOL.has_exited(self.pid)
     }
 
+    /// The parent of its first process.
+    pub fn shim_pid(&self) -> Option<i32> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    }
+
     /// containerd does not say where bundles are, but a shim starts in the first of its pod's.
     pub fn bundle(&self) -> Option<PathBuf> {
         let usual = STATE_DIRECTORIES
             .iter()
             .map(|state| Path::new(state).join(TASKS).join(&self.namespace));
         let beside_shim = std::iter::once_with(|| {
-            let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
-            let shim = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
+            let shim = self.shim_pid()?;
             Some(fs::read_link(format!("/proc/{shim}/cwd")).ok()?.parent()?.to_owned())
         });
         usual

@@ -2,6 +2,7 @@
 //! hold after a systemd reload.
 
 pub mod findings;
+mod in_progress;
 pub mod levels;
 pub mod repair;
 pub mod survey;

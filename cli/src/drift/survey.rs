@@ -2,12 +2,15 @@
 
 use anyhow::{Context, Result};
 use cgward_guard::observe::{Observation, Observer};
+use cgward_guard::repair::SETTLE;
 use cgward_host::LiveHost;
+use cgward_policy::drift::DriftId;
 use cgward_policy::finding::{Status, Subject};
 use cgward_policy::level::Level;
 use tokio::time::sleep;
 
 use super::findings::{self, Drift};
+use super::in_progress::wait_for_updates;
 use super::levels::{LevelTarget, Levels};
 use crate::running::{Running, Task};
 
@@ -88,32 +91,33 @@ impl<'a> Survey<'a> {
 
     /// A look at each target.
     ///
-    /// The kubelet changes a pod or a QoS class in several steps, between which the unit, the file
-    /// and the containers disagree. So what alarms there counts only if it still does a moment later.
+    /// A resize takes several steps, between which units, files and specs disagree. So an alarm
+    /// counts only if the same resource still raises one a moment later.
     pub async fn look_at_all(&self) -> Vec<(Target<'_>, Look)> {
         let mut looks = Vec::new();
         for target in self.targets() {
             looks.push((target, self.look_at(target, false).await));
         }
-        let is_alarming = |drift: &Drift| drift.finding.status > Status::Pass && !drift.is_rounding;
-        let mut doubtful = looks
-            .iter_mut()
-            .filter(|(target, look)| {
-                matches!(target, Target::Level(_)) && look.findings.iter().any(is_alarming)
-            })
-            .peekable();
-        if doubtful.peek().is_some() {
-            sleep(cgward_guard::repair::SETTLE).await;
+        let doubtful: Vec<_> =
+            looks.iter_mut().filter(|(_, look)| look.findings.iter().any(is_alarm)).collect();
+        if !doubtful.is_empty() {
+            sleep(SETTLE).await;
+            let tasks = doubtful.iter().filter_map(|(target, _)| match target {
+                Target::Container(task) => Some(*task),
+                Target::Level(_) => None,
+            });
+            wait_for_updates(&tasks.collect::<Vec<_>>()).await;
         }
         for (target, look) in doubtful {
             let first = std::mem::replace(look, self.look(*target).await);
             let was_there = |drift: &Drift| {
-                first
-                    .findings
-                    .iter()
-                    .any(|it| it.finding.id == drift.finding.id && it.resource == drift.resource)
+                first.findings.iter().any(|it| is_alarm(it) && it.resource == drift.resource)
             };
-            look.findings.retain(|drift| !is_alarming(drift) || was_there(drift));
+            // What could not be read the first time cannot be held against the second look.
+            let is_comparable = !first.findings.iter().any(|it| it.resource.is_none());
+            look.findings.retain(|it| {
+                !is_alarm(it) || it.resource.is_none() || !is_comparable || was_there(it)
+            });
         }
         looks
     }
@@ -150,5 +154,14 @@ impl<'a> Survey<'a> {
             },
             (subject, Err(error)) => Look { subject, ..Look::failed(&error) },
         }
+    }
+}
+
+/// Any finding but a warning of what a reload will do, which healthy nodes have many of.
+fn is_alarm(Drift { finding, .. }: &Drift) -> bool {
+    let predictions = [DriftId::ReloadChanges, DriftId::UnitCannotHold];
+    match finding.status {
+        Status::Warn => predictions.iter().all(|id| id.name() != finding.id),
+        status => status > Status::Warn,
     }
 }

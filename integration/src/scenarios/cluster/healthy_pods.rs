@@ -8,13 +8,18 @@ use crate::prelude::*;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
 use crate::trial::{Report, wait_for};
 
+/// Four nodes of 50 pods. The even seeds have the static CPU policy and reservations.
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/healthy-pods/default-kubelet", |t| run(t, 1, false))
-        .long_on(&["cluster"]),
-    Scenario::single("cluster/healthy-pods/static-cpus", |t| run(t, 2, true)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/1", |t| run(t, 1)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/2", |t| run(t, 2)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/3", |t| run(t, 3)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/4", |t| run(t, 4)).long_on(&["cluster"]),
 ];
 
-const BATCH: usize = 20;
+const PODS: usize = 50;
+/// More at once would overload an emulated node, whose calls then time out.
+const STARTING_AT_ONCE: usize = 5;
+const PATIENCE: Duration = Duration::from_secs(600);
 const STATIC_CPUS_AND_RESERVATIONS: &str = "
     systemctl stop kubelet
     systemd-run --quiet --slice kube.slice --property Delegate=yes sleep infinity
@@ -28,73 +33,85 @@ kubeReservedCgroup: /kube.slice
 enforceNodeAllocatable: [pods, kube-reserved]
 YAML";
 
-fn run(t: &Trial, seed: u64, has_static_cpus: bool) -> Result<()> {
+fn run(t: &Trial, seed: u64) -> Result<()> {
     let cluster = Cluster::of(t)?;
+    // Each pod names its node, so these two would only take CPU time.
+    t.sh("systemctl stop kube-scheduler kube-controller-manager")?;
     install(t, &cluster, true)?;
     let mut with_overhead = runtime_class("overhead", "runc");
     with_overhead["overhead"] = json!({"podFixed": {"cpu": "15m", "memory": "4Mi"}});
     cluster.create(&[with_overhead])?;
-    if has_static_cpus {
+    if seed.is_multiple_of(2) {
         t.sh(STATIC_CPUS_AND_RESERVATIONS)?;
     }
     provide_huge_pages(t, Some(&cluster))?;
     let mut dice = fastrand::Rng::with_seed(seed);
-    for batch in 0..t.scale(1, 5) {
-        let pods: Vec<Value> =
-            (0..BATCH).map(|index| seeded_pod(&mut dice, batch, index)).collect();
-        try_batch(t, &cluster, &pods).with_context(|| format!("in batch {batch}"))?;
-    }
-    Ok(())
-}
-
-fn try_batch(t: &Trial, cluster: &Cluster, pods: &[Value]) -> Result<()> {
-    let mut scans = 0;
-    let mut scan_until = |what: &str, is_done: &dyn Fn(&Value) -> bool| {
-        cluster.explained(wait_for(Duration::from_secs(900), what, || {
-            scans += 1;
-            ensure_no_alarm(&t.cgward("drift")?)?;
-            Ok(cluster.get("pods")?["items"].as_array().context("pods")?.iter().all(is_done))
-        }))
-    };
-    cluster.create(pods)?;
-    scan_until("every pod runs", &|pod| {
-        let containers = pod["status"]["containerStatuses"].as_array();
-        containers.is_some_and(|all| all.iter().all(|container| container["ready"] == true))
-    })?;
-    let resizes: Vec<_> = pods
-        .iter()
-        .filter_map(|pod| Some((pod["metadata"]["name"].as_str()?, resize(pod)?)))
-        .collect();
-    std::thread::scope(|scope| {
-        // The scans go on meanwhile, so that they meet resizes at every stage.
-        let patching = scope.spawn(|| {
-            resizes.iter().try_for_each(|(name, change)| cluster.resize(name, change.clone()))
-        });
-        scan_until("every resize has ended", &|pod| {
-            let (asked, given) =
-                (&pod["spec"]["containers"][0], &pod["status"]["containerStatuses"][0]);
-            let is_resized = resizes.iter().any(|(name, _)| pod["metadata"]["name"] == *name);
-            !is_resized
-                || (pod["metadata"]["generation"] == 2 && asked["resources"] == given["resources"])
-        })?;
-        patching.join().expect("patching does not panic")
-    })?;
+    let pods: Vec<Value> = (0..PODS).map(|index| seeded_pod(&mut dice, index)).collect();
+    let resized = cluster.explained(start_and_resize(t, &cluster, &pods))?;
 
     hold_still(t)?;
     let report = t.cgward("drift --all")?;
     ensure_no_alarm(&report)?;
     let warnings = ensure_warnings_come_true(t, &report)?;
-    let is_checked = |it: &&Value| {
-        it["level"] == "pod" && it["resource"] == "memory.max" && it["asked"].is_string()
+    let of_pods = || {
+        report.findings().iter().filter(|it| it["level"] == "pod" && it["resource"] == "memory.max")
     };
-    t.note(format!(
-        "{} pods, {} with a memory limit, {} resized; {scans} scans on the way; {warnings} warnings, all true",
-        pods.len(),
-        report.findings().iter().filter(is_checked).count(),
-        resizes.len(),
-    ));
-    t.sh("pkill -CONT -x kubelet")?;
-    cluster.kubectl(&["delete", "pods", "--all", "--timeout=600s"]).map(drop)
+    ensure_eq("the pods that were checked", of_pods().count(), PODS)?;
+    let limited = of_pods().filter(|it| it["asked"].is_string()).count();
+    t.note(format!("{PODS} pods, {limited} with a memory limit, {resized} resized; {warnings} warnings, all true"));
+    Ok(())
+}
+
+/// Scans while pods are starting and while they are being resized. Returns how many were resized.
+fn start_and_resize(t: &Trial, cluster: &Cluster, pods: &[Value]) -> Result<usize> {
+    let unsettled = || -> Result<usize> {
+        Ok(cluster.get("pods")?["items"]
+            .as_array()
+            .context("pods")?
+            .iter()
+            .filter(|pod| !is_settled(pod))
+            .count())
+    };
+    let wait_for_all_but = |most| {
+        wait_for(PATIENCE, "pods have settled", || {
+            // Listing the pods costs the guest much, so it is done less often than usual.
+            std::thread::sleep(Duration::from_secs(3));
+            Ok(unsettled()? <= most)
+        })
+    };
+    let mut resized = 0;
+    for (number, wave) in pods.chunks(STARTING_AT_ONCE).enumerate() {
+        cluster.create(wave)?;
+        wait_for_all_but(STARTING_AT_ONCE - 1)?;
+        if number % 3 != 1 {
+            continue;
+        }
+        let running = cluster.get("pods")?;
+        let running = running["items"].as_array().context("pods")?.iter();
+        let fresh = running.filter(|pod| is_settled(pod) && pod["metadata"]["generation"] == 1);
+        let resizes: Vec<_> = fresh
+            .filter_map(|pod| Some((pod["metadata"]["name"].as_str()?, resize(pod)?)))
+            .take(4)
+            .collect();
+        resized += resizes.len();
+        std::thread::scope(|scope| {
+            let patching = scope.spawn(|| {
+                resizes.into_iter().try_for_each(|(name, change)| cluster.resize(name, change))
+            });
+            let report = t.cgward("drift");
+            patching.join().expect("patching does not panic").and(ensure_no_alarm(&report?))
+        })?;
+    }
+    wait_for_all_but(0).map(|()| resized)
+}
+
+/// Every container runs, and the first has the limits of its latest resize.
+fn is_settled(pod: &Value) -> bool {
+    let statuses = pod["status"]["containerStatuses"].as_array();
+    let (asked, given) = (&pod["spec"]["containers"][0], &pod["status"]["containerStatuses"][0]);
+    statuses.is_some_and(|all| all.iter().all(|container| container["ready"] == true))
+        && (pod["metadata"]["generation"] == 1
+            || asked["resources"]["limits"] == given["resources"]["limits"])
 }
 
 /// A healthy node has no other warning than a prediction for the next reload.
@@ -118,21 +135,21 @@ fn ensure_warnings_come_true(t: &Trial, report: &Report) -> Result<usize> {
     Ok(predicted.values().flatten().count())
 }
 
-/// The requests are small, so that a batch fits on two CPUs, one of them perhaps exclusive.
-fn seeded_pod(dice: &mut fastrand::Rng, batch: usize, index: usize) -> Value {
+/// The requests are small, so that all pods fit on two CPUs, one of them perhaps exclusive.
+fn seeded_pod(dice: &mut fastrand::Rng, index: usize) -> Value {
     let class = [None, None, Some("cgward"), Some("cgward"), Some("overhead")][dice.usize(..5)];
-    let mut pod = pod(&format!("pod-{batch}-{index}"), class, json!({}));
+    let mut pod = pod(&format!("pod-{index}"), class, json!({}));
     let is_fully_limited = dice.bool();
     let has_pod_level_limits = index % 10 == 9;
     let resources = |dice: &mut fastrand::Rng| {
-        let memory = format!("{}Mi", dice.u32(24..48));
+        let memory = format!("{}Mi", dice.u32(48..80));
         let cpu = format!("{}m", dice.u32(300..600));
         match index {
             0 => json!({"limits": {"cpu": "1", "memory": memory}}),
-            1..=3 => {
-                json!({"limits": {"cpu": format!("{}m", dice.u32(70..100)), "memory": memory}})
+            _ if index % 10 == 1 => {
+                json!({"limits": {"cpu": format!("{}m", dice.u32(55..65)), "memory": memory}})
             }
-            4..=5 => json!({}),
+            _ if index % 10 == 4 => json!({}),
             _ if has_pod_level_limits && dice.bool() => json!({}),
             _ => {
                 let limits = [("cpu", cpu), ("memory", memory)].into_iter();
@@ -158,13 +175,13 @@ fn seeded_pod(dice: &mut fastrand::Rng, batch: usize, index: usize) -> Value {
         _ => {}
     }
     if index % 10 == 8 {
-        apps[0]["resources"]["limits"]["hugepages-2Mi"] = json!("4Mi");
+        apps[0]["resources"]["limits"]["hugepages-2Mi"] = json!("2Mi");
     }
     let spec = &mut pod["spec"];
     (spec["containers"], spec["initContainers"]) = (json!(apps), json!(inits));
-    spec["terminationGracePeriodSeconds"] = json!(1);
+    spec["nodeName"] = json!("lab");
     if has_pod_level_limits {
-        spec["resources"] = json!({"limits": {"cpu": "1234m", "memory": "150Mi"}, "requests": {"cpu": "10m", "memory": "32Mi"}});
+        spec["resources"] = json!({"limits": {"cpu": "1234m", "memory": "250Mi"}, "requests": {"cpu": "10m", "memory": "32Mi"}});
     }
     pod
 }
@@ -181,7 +198,7 @@ fn resize(pod: &Value) -> Option<Value> {
         return None;
     }
     let changed =
-        |name: &String| (name.clone(), json!(if name == "cpu" { "257m" } else { "56Mi" }));
+        |name: &String| (name.clone(), json!(if name == "cpu" { "257m" } else { "96Mi" }));
     let limits: serde_json::Map<_, _> = limits.keys().map(changed).collect();
     Some(json!([{"name": "app", "resources": {"limits": limits}}]))
 }

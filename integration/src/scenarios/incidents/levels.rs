@@ -154,8 +154,9 @@ fn leftovers(t: &Trial) -> Result<()> {
     let [old, young] =
         ["old", "young"].map(|uid| format!("{class}/kubepods-besteffort-pod{uid}.slice"));
     t.sh(format!(
-        "cd /sys/fs/cgroup; mkdir .{old} .{young}; touch -d '1 hour ago' .{old} .{class}/{pod}
-         echo -hugetlb >.{class}/{pod}/cgroup.subtree_control; echo -hugetlb >.{class}/cgroup.subtree_control"
+        "cd /sys/fs/cgroup; mkdir .{old} .{young}
+         echo -hugetlb >.{class}/{pod}/cgroup.subtree_control; echo -hugetlb >.{class}/cgroup.subtree_control
+         touch -d '1 hour ago' .{old} .{class}/{pod}"
     ))?;
     let lacking = format!(
         "fail controller-disabled pod {class}/{pod} cgroup.controllers cpu cpuset memory hugetlb pids cpuset cpu io memory pids"
