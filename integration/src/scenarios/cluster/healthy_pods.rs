@@ -191,7 +191,7 @@ fn seeded_pod(dice: &mut fastrand::Rng, index: usize) -> Value {
 fn resize(pod: &Value) -> Option<Value> {
     let resources = &pod["spec"]["containers"][0]["resources"];
     let limits = resources["limits"].as_object().filter(|limits| !limits.is_empty())?;
-    if resources["requests"].is_null()
+    if pod["status"]["qosClass"] != "Burstable"
         || pod["spec"]["resources"].is_object()
         || limits.contains_key("hugepages-2Mi")
     {
