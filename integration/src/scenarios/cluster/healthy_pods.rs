@@ -8,15 +8,17 @@ use crate::prelude::*;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
 use crate::trial::{Report, wait_for};
 
-/// Four nodes of 50 pods. The even seeds have the static CPU policy and reservations.
+/// 200 pods, of which one node has 50. The even seeds have the static CPU policy and reservations.
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/healthy-pods/1", |t| run(t, 1)).long_on(&["cluster"]),
-    Scenario::single("cluster/healthy-pods/2", |t| run(t, 2)).long_on(&["cluster"]),
-    Scenario::single("cluster/healthy-pods/3", |t| run(t, 3)).long_on(&["cluster"]),
-    Scenario::single("cluster/healthy-pods/4", |t| run(t, 4)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/1", |t| run(t, 1, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/2", |t| run(t, 2, 50)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/3", |t| run(t, 3, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/4", |t| run(t, 4, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/5", |t| run(t, 5, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/6", |t| run(t, 6, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/7", |t| run(t, 7, 25)).long_on(&["cluster"]),
 ];
 
-const PODS: usize = 50;
 /// More at once would overload an emulated node, whose calls then time out.
 const STARTING_AT_ONCE: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -33,7 +35,7 @@ kubeReservedCgroup: /kube.slice
 enforceNodeAllocatable: [pods, kube-reserved]
 YAML";
 
-fn run(t: &Trial, seed: u64) -> Result<()> {
+fn run(t: &Trial, seed: u64, count: usize) -> Result<()> {
     let cluster = Cluster::of(t)?;
     // Each pod names its node, so these two would only take CPU time.
     t.sh("systemctl stop kube-scheduler kube-controller-manager")?;
@@ -46,7 +48,7 @@ fn run(t: &Trial, seed: u64) -> Result<()> {
     }
     provide_huge_pages(t, Some(&cluster))?;
     let mut dice = fastrand::Rng::with_seed(seed);
-    let pods: Vec<Value> = (0..PODS).map(|index| seeded_pod(&mut dice, index)).collect();
+    let pods: Vec<Value> = (0..count).map(|index| seeded_pod(&mut dice, index)).collect();
     let resized = cluster.explained(start_and_resize(t, &cluster, &pods))?;
 
     hold_still(t)?;
@@ -56,9 +58,9 @@ fn run(t: &Trial, seed: u64) -> Result<()> {
     let of_pods = || {
         report.findings().iter().filter(|it| it["level"] == "pod" && it["resource"] == "memory.max")
     };
-    ensure_eq("the pods that were checked", of_pods().count(), PODS)?;
+    ensure_eq("the pods that were checked", of_pods().count(), count)?;
     let limited = of_pods().filter(|it| it["asked"].is_string()).count();
-    t.note(format!("{PODS} pods, {limited} with a memory limit, {resized} resized; {warnings} warnings, all true"));
+    t.note(format!("{count} pods, {limited} with a memory limit, {resized} resized; {warnings} warnings, all true"));
     Ok(())
 }
 
