@@ -77,7 +77,7 @@ async fn dispatch(command: Command, global: &Global) -> anyhow::Result<Exit> {
         Command::Drift(args) => drift::run(args, global).await,
         Command::Doctor(args) => doctor::run(args, global).await,
         Command::Agent(args) => agent::run(args, global).await,
-        Command::OnHost(args) => agent::on_host::run(&args),
+        Command::OnHost(args) => agent::on_host::run(&args).await,
         Command::Fix(args) => fix::run(args, global).await,
         Command::Install(args) => install::run(args, global).await,
         Command::Uninstall(args) => install::uninstall::run(args, global).await,

@@ -4,13 +4,16 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
 use nix::sched::{CloneFlags, setns};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::shims;
 use crate::exit::{Exit, Misuse};
@@ -31,12 +34,21 @@ pub struct Args {
     /// once none does
     #[arg(long, requires = "copy_to")]
     removing: bool,
+    /// Enter the node in a child process. `kubectl exec` joins the namespaces of a container's first
+    /// process, and finds cgward only if those are still the image's
+    #[arg(long, conflicts_with = "copy_to")]
+    in_child: bool,
     /// The arguments for cgward
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub async fn run(args: &Args) -> Result<Exit> {
+    if args.in_child {
+        let status = run_in_child(&args.command).await.context("cannot run cgward in a child")?;
+        // As a shell reports a command that a signal has ended.
+        std::process::exit(status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1));
+    }
     let Some(directory) = &args.copy_to else {
         enter_host()?;
         let error = Command::new("/proc/self/exe").arg0(TOOL).args(&args.command).exec();
@@ -61,6 +73,23 @@ pub fn run(args: &Args) -> Result<Exit> {
         false => Err(Command::new(&tool).args(&args.command).exec().into()),
     };
     outcome.with_context(|| format!("running {}", tool.display()))
+}
+
+/// Passes on the signals that ask a container to stop.
+async fn run_in_child(command: &[OsString]) -> Result<ExitStatus> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut on_host = tokio::process::Command::new("/proc/self/exe");
+    let mut child = on_host.arg0(TOOL).args(["on-host", "--"]).args(command).spawn()?;
+    let pid = Pid::from_raw(child.id().context("it has no process id")?.cast_signed());
+    loop {
+        let received = tokio::select! {
+            status = child.wait() => return Ok(status?),
+            _ = terminate.recv() => Signal::SIGTERM,
+            _ = interrupt.recv() => Signal::SIGINT,
+        };
+        kill(pid, received)?;
+    }
 }
 
 fn remove(directory: &Path, uninstall: &[OsString]) -> Result<Exit> {

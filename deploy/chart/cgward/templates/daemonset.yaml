@@ -36,7 +36,7 @@ spec:
       initContainers:
         - {{- include "cgward.setup" (dict "root" . "options" list "command" $command) | nindent 10 }}
       {{- end }}
-      {{- $args := list "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds)) }}
+      {{- $args := list "--in-child" "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds)) }}
       {{- $args = append $args (printf "--listen=[::]:%d" (int $values.agent.port)) }}
       {{- if $values.agent.podMetrics }}{{ $args = append $args "--pod-metrics" }}{{ end }}
       {{- if $values.repair.enabled }}

@@ -49,5 +49,10 @@ fn plugin(t: &Trial) -> Result<()> {
         Ok(cluster
             .get_raw(&format!("/api/v1/namespaces/default/pods/{agent}:9643/proxy/metrics"))?
             .contains(series))
-    }))
+    }))?;
+
+    let id = t.cri.crictl(&["ps", "--quiet", "--name", "agent"])?;
+    t.cri.crictl(&["stop", "--timeout", "60", &id])?;
+    let status = t.cri.crictl_json(&["inspect", &id])?["status"].take();
+    ensure_eq("the agent's exit code after SIGTERM", &status["exitCode"], &json!(0))
 }
