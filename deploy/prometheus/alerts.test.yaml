@@ -14,7 +14,7 @@ tests:
       - {series: 'cgward_oom_kills_total{level="container"}', values: 0+1x60}
       - {series: 'cgward_oom_kills_total{level="pod"}', values: 3+0x60}
       - {series: 'cgward_throttled_ratio{level="container"}', values: 1+0x60}
-      - {series: 'cgward_throttled_ratio{level="pod"}', values: 0.1+0x54 1+0x5}
+      - {series: 'cgward_throttled_ratio{level="pod"}', values: 0.1+0x20 1+0x9 0.1+0x30}
       - {series: 'cgward_pids_used_ratio{level="node"}', values: 0.5+0x60}
       - {series: 'cgward_drifted_cgroups{level="container"}', values: 9+0x60}
       - {series: 'cgward_drifted_cgroups{level="pod"}', values: 0+0x60}

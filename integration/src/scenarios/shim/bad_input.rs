@@ -33,7 +33,7 @@ fn requests(t: &Trial) -> Result<()> {
         (with_options(runc, vec![0xff; 9]), "runtime options: not a valid"),
         (with_options(runc, vec![0; 100_000]), "limit of 65536"),
         (with_options("other.Options", vec![8, 1]), "other.Options"),
-        (bad.request_with_runtime("/none")?, "run /none: No such file"),
+        (bad.request_with_runtime("/none")?, r#"run "/none": No such file"#),
         (CreateTaskRequest { id: "../up".into(), ..bad.request() }, "the container id \"../up\""),
         (CreateTaskRequest { bundle: "here".into(), ..bad.request() }, "not an absolute path"),
         (CreateTaskRequest { stdout: "/none".into(), ..bad.request() }, "open /none"),
