@@ -124,8 +124,13 @@ fn prediction(t: &Trial) -> Result<()> {
     let slice = |app: &Workload| app.pod.path.rsplit('/').next().unwrap_or_default().to_owned();
     let drop_in = format!("[Slice]\n{}=1G\n", names(t).memory_property);
     t.write(&format!("/etc/systemd/system/{}.d/99-site.conf", slice(&overridden)), drop_in)?;
-    // As the kubelet left it. systemd may have rounded it since, when a container's scope started.
-    rounded.pod.set_quota(41_700)?;
+    // systemd may have rounded the pod's quota already, when a container's scope started. On v1 the
+    // container's may have followed, and the pod's cannot then go below it.
+    let quota = if t.node.cgroup_v2 { 41_700 } else { 51_700 };
+    if !t.node.cgroup_v2 {
+        set_property(t, &rounded.pod, "CPUQuota=52%")?;
+    }
+    rounded.pod.set_quota(quota)?;
     rounded.kubepods.write("pids.max", "5000")?;
     rounded.class.write(names(t).memory, &(900 * MIB).to_string())?;
 
