@@ -14,6 +14,8 @@ checks=$!
 trap 'kill $checks; exit 130' INT TERM
 
 status=0
+case " $* " in *' --long '*) length=--long ;; *) length= ;; esac
+"$target/debug/cgward-lab" config-dump --release $length || status=$?
 "$target/debug/cgward-lab" run --release --stop "$@" || status=$?
 if wait $checks; then
     awk '/^test result/ { n += $4 } END { print "make check passed, with " n " tests" }' "$log"

@@ -59,7 +59,7 @@ impl<F: Reported, Extra: Serialize> Report<F, Extra> {
     #[must_use]
     pub fn ignoring(mut self, config: &Config) -> Self {
         for finding in self.findings.iter_mut().map(Reported::finding_mut) {
-            if finding.status > Status::Pass && config.ignore.contains(&finding.id) {
+            if finding.status > Status::Pass && config.ignores(finding) {
                 finding.message = format!("ignored ({}): {}", finding.status, finding.message);
                 finding.status = Status::Skip;
             }

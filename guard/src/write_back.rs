@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use cgward_host::{Host, Watcher, config};
 use cgward_policy::backoff::{Backoff, BackoffLimits, Disturbance, NextAttempt};
 use cgward_policy::drift::DriftId;
+use cgward_policy::finding::Subject;
 use cgward_policy::limit::Limit;
 use cgward_policy::node::Node;
 use cgward_policy::side_effects::Preserved;
@@ -45,6 +46,7 @@ pub struct WriteBack {
 
 struct WatchedFile {
     path: PathBuf,
+    subject: Subject,
     owned: OwnedCgroup,
     node: Node,
     limit: Limit,
@@ -60,6 +62,7 @@ pub struct WriteBackSet(Vec<Arc<WatchedFile>>);
 impl WriteBackSet {
     pub fn new(
         host: &dyn Host,
+        subject: &Subject,
         target: &Observation,
         limits: Vec<Limit>,
         listener: &Listener,
@@ -68,6 +71,7 @@ impl WriteBackSet {
         let watched = |limit: Limit| {
             Ok(Arc::new(WatchedFile {
                 path: target.cgroup.cgroup.file(&limit.name)?,
+                subject: subject.clone(),
                 owned: target.cgroup.clone(),
                 node,
                 preserved: Preserved::new(&limit, units, &node),
@@ -179,7 +183,8 @@ impl WriteBack {
             None
         };
         let is_another_writers = !backoff.follows_reload(seen) && last_error.is_none();
-        if is_another_writers && DriftId::LimitLost.is_in(config::judge(host).ignored()) {
+        let ignored = || config::judge(host).ignored_for(&file.subject, owned.path());
+        if is_another_writers && DriftId::LimitLost.is_in(&ignored()) {
             return end(WriteBackEvent::Ignored);
         }
         match backoff.next_attempt(seen, LIMITS) {

@@ -107,6 +107,7 @@ pub const CRICTL: Recipe = Recipe::new("crictl", GO).of("v1.34.0");
 pub const CRITEST: Recipe = Recipe::new("critest", GO).of("v1.34.0");
 pub const CONTAINERD_2: Recipe = Recipe::new("containerd", GO).of("v2.3.4");
 pub const CONTAINERD_2_0: Recipe = Recipe::new("containerd-2.0", GO).of("v2.0.14");
+pub const CONTAINERD_2_2: Recipe = Recipe::new("containerd-2.2", GO).of("v2.2.10");
 pub const CONTAINERD_2_4: Recipe = Recipe::new("containerd-2.4", GO).of("v2.4.2");
 pub const RUNC_1_4: Recipe = Recipe::new("runc", GO).of("v1.4.1");
 pub const RUNC_1_5: Recipe = Recipe::new("runc-1.5", GO).of("v1.5.3");

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cache;
 pub mod checks;
 pub mod cluster;
+pub mod config_dump;
 pub mod cri;
 pub mod demo;
 pub mod fault;

@@ -9,7 +9,7 @@ use cgward_lab::guest::Guest;
 use cgward_lab::machine::{Ingredients, Machine};
 use cgward_lab::product::ProductSource;
 use cgward_lab::selection::Selection;
-use cgward_lab::{bench, demo, nodes, runner, scenarios};
+use cgward_lab::{bench, config_dump, demo, nodes, runner, scenarios};
 use clap::{Parser, Subcommand};
 
 /// Runs cgward on virtual nodes
@@ -43,6 +43,8 @@ enum Action {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
+    /// Compare doctor's reading of generated files with `containerd config dump`; needs no guest
+    ConfigDump(config_dump::Options),
     /// Show the same faulty pods under the stock shim and under cgward
     Demo(ProductSource),
     /// Measure the release build against the stock shims
@@ -65,6 +67,7 @@ fn main() -> ExitCode {
         Action::Sh { fresh, source, node, command } => {
             shell(&node, &command.join(" "), fresh, &source)
         }
+        Action::ConfigDump(options) => config_dump::run(&options).map(|agrees| u8::from(!agrees)),
         Action::Demo(source) => demo::run(&source).map(|()| 0),
         Action::Bench(sizes) => bench::run(&sizes).map(|()| 0),
         Action::Chart => bench::chart::draw().map(|()| 0),

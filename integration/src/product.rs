@@ -1,6 +1,7 @@
 //! The two programs under test: built from this checkout for the guest, or taken from a directory.
 
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
@@ -69,6 +70,15 @@ impl Product {
         }
         programs.sort();
         Ok(Self { fingerprint: cache::fingerprint(&programs), programs })
+    }
+
+    /// Writes the node tool into a directory of this machine, and returns its path.
+    pub fn unpack_tool(&self, directory: &Path) -> Result<PathBuf> {
+        let tool = self.programs.iter().find(|(path, _)| path.ends_with("/cgward"));
+        let path = directory.join("cgward");
+        fs::write(&path, &tool.context("the node tool was not built")?.1)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
+        Ok(path)
     }
 
     pub fn install(&self, guest: &Guest, node: &Node) -> Result<()> {

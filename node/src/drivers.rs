@@ -7,7 +7,6 @@ use cgward_policy::Driver;
 use crate::cgroups::KubepodsTree;
 use crate::containerd::{Handler, Handlers};
 use crate::init::Init;
-use crate::layout::FlagFiles;
 use crate::node::Node;
 use crate::source::{Origin, Source};
 
@@ -147,7 +146,7 @@ impl Node {
         reported_driver: Option<Driver>,
     ) -> Option<KubeletDriver> {
         let (kubelet, settings) = (self.kubelet.as_ref()?, self.settings()?);
-        let is_chosen_by_distribution = matches!(self.layout.kubelet_flags, FlagFiles::Rancher(_))
+        let is_chosen_by_distribution = self.layout.kubelet.follows_containerd
             && kubelet.launch.process.as_ref().is_none_or(|process| process.name() != "kubelet");
         let (driver, evidence) = if let Some(reported_driver) =
             reported_driver.filter(|_| kubelet.asks_runtime(settings))
@@ -161,12 +160,27 @@ impl Node {
             (reported_driver, Evidence::Runtime(deciding))
         } else if let Some(chosen) = &settings.driver {
             (chosen.value, Evidence::Setting(chosen.source.clone()))
-        } else if let Some(handler) = handlers.get("runc").filter(|_| is_chosen_by_distribution) {
-            (handler.driver, Evidence::Distribution)
+        } else if is_chosen_by_distribution {
+            // Beside another containerd than its own, nothing shows what the distribution chose.
+            let own = handlers.get("runc").filter(|_| self.containerd.home.is_bundled)?;
+            (own.driver, Evidence::Distribution)
+        } else if !self.layout.kubelet.configs.is_empty()
+            && self.layout.bundles_daemons()
+            && settings.files.is_empty()
+        {
+            // The distribution writes the kubelet's file only when it starts.
+            return None;
         } else {
             (Driver::Cgroupfs, Evidence::Setting(Source::Default))
         };
         Some(KubeletDriver { driver, evidence })
+    }
+
+    /// Whether a fault in this handler stops or harms a pod now, or the next that names no handler.
+    pub fn depends_on_handler(&self, name: &str) -> bool {
+        let is_default = |setup: DriverSetup<'_>| setup.handlers.default == name;
+        [self.running(), self.configured()].into_iter().flatten().any(is_default)
+            || self.api().is_some_and(|api| api.pods.contains_key(name))
     }
 
     /// Whether pods run, or cannot be ruled out. Given a handler's name, only its pods count.

@@ -1,11 +1,13 @@
 //! Which of systemd's files apply, and in what order.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use cgward_host::unit_files::{drop_in_search_path, find_drop_ins, find_fragment, search_path};
+use cgward_policy::finding::Status;
 use cgward_policy::systemd_syntax::{assignments, lines};
 
-use crate::root::Root;
+use crate::root::{Root, file_name};
 use crate::source::{FileProblem, Origin};
 
 #[derive(Clone, Debug)]
@@ -22,12 +24,22 @@ pub struct Section {
     pub settings: Vec<Setting>,
     /// The settings that are in another section, or in none.
     pub misplaced: Vec<Setting>,
-    /// A malformed section header. systemd reads neither the rest of that file nor the later files.
-    pub broken: Option<FileProblem>,
+    /// Each file's first malformed section header, at which systemd stops reading that file.
+    pub broken: Vec<FileProblem>,
 }
 
 impl Section {
-    pub fn read(root: &Root, files: Vec<PathBuf>, name: &str) -> Result<Self, FileProblem> {
+    /// A section of a daemon's own configuration. After a malformed file, no later one is read.
+    pub fn of_daemon(root: &Root, files: Vec<PathBuf>, name: &str) -> Result<Self, FileProblem> {
+        Self::read(root, files, name, false)
+    }
+
+    fn read(
+        root: &Root,
+        files: Vec<PathBuf>,
+        name: &str,
+        goes_on: bool,
+    ) -> Result<Self, FileProblem> {
         let mut section = Self::default();
         for path in &files {
             let text = root.read_lossy(path)?.unwrap_or_default();
@@ -44,9 +56,14 @@ impl Section {
             if let Some(line) = stop {
                 let message = "is not a section header, so systemd reads no further";
                 let remedy = "end the line with the closing bracket";
-                section.broken =
-                    Some(FileProblem::invalid(Origin::line(path, line), message, remedy));
-                break;
+                section.broken.push(FileProblem::warning(
+                    Origin::line(path, line),
+                    message,
+                    remedy,
+                ));
+                if !goes_on {
+                    break;
+                }
             }
         }
         Ok(Self { files, ..section })
@@ -57,7 +74,20 @@ impl Section {
         let search_path = search_path(Path::new("/"));
         let fragment = find_fragment(&search_path, unit, |path| root.exists(path));
         let drop_ins = in_order(root, drop_in_search_path(&search_path, unit))?;
-        Self::read(root, fragment.into_iter().chain(drop_ins).collect(), name)
+        let files = fragment.iter().cloned().chain(drop_ins).collect();
+        let mut section = Self::read(root, files, name, true)?;
+        // systemd goes on after a malformed drop-in, but does not load a malformed unit.
+        if let Some(first) = section.broken.first_mut()
+            && Some(&first.origin.path) == fragment.as_ref()
+        {
+            first.status = Status::Fail;
+        }
+        Ok(section)
+    }
+
+    /// The assignment in effect for a setting that has one value.
+    pub fn last(&self, key: &str) -> Option<&Setting> {
+        self.list(key).pop()
     }
 
     /// The assignments in effect for a list setting. An empty assignment clears the earlier ones.
@@ -75,6 +105,13 @@ pub fn in_order(root: &Root, directories: Vec<PathBuf>) -> Result<Vec<PathBuf>, 
     find_drop_ins(directories, |directory| {
         Ok(root.list(directory)?.into_iter().filter(|path| !root.is_dir(path)).collect())
     })
+}
+
+/// The names of the units that have a file, and that match a shell pattern.
+pub fn units_matching(root: &Root, pattern: &str) -> BTreeSet<String> {
+    let directories = search_path(Path::new("/")).into_iter();
+    let paths = directories.flat_map(|directory| root.glob(&directory.join(pattern))).flatten();
+    paths.map(|path| file_name(&path).into_owned()).collect()
 }
 
 fn broken_header(text: &str) -> Option<usize> {

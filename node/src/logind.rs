@@ -38,7 +38,7 @@ impl Logind {
             .find(|path| root.read(path) != Ok(None));
         let directories = PREFIXES.map(|prefix| format!("{prefix}/systemd/logind.conf.d").into());
         let files = main_file.into_iter().chain(drop_ins::in_order(root, directories.into())?);
-        let section = Section::read(root, files.collect(), "Login")?;
+        let section = Section::of_daemon(root, files.collect(), "Login")?;
 
         let mut logind = Self {
             delay: Sourced::by_default(DEFAULT_DELAY),
@@ -50,7 +50,7 @@ impl Logind {
             if setting.key.eq_ignore_ascii_case(DELAY_KEY) {
                 let message = format!("logind ignores this {}", setting.key);
                 let remedy = format!("write {DELAY_KEY} under [Login], both in just that case");
-                logind.ignored_lines.push(FileProblem::invalid(
+                logind.ignored_lines.push(FileProblem::warning(
                     setting.origin.clone(),
                     message,
                     remedy,
@@ -65,7 +65,7 @@ impl Logind {
             } else {
                 let message = format!("logind ignores {DELAY_KEY}={:?}", setting.value);
                 let remedy = "write a time span such as 60 or 1min, with no quotes or comment";
-                logind.ignored_lines.push(FileProblem::invalid(setting.origin, message, remedy));
+                logind.ignored_lines.push(FileProblem::warning(setting.origin, message, remedy));
             }
         }
         logind.ignored_lines.extend(section.broken);

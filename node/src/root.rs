@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use cgward_host::files::read_limited;
+use cgward_policy::finding::Status;
 use cgward_policy::text::without_bom;
 use serde::{Deserialize, Serialize};
 
@@ -138,12 +139,17 @@ impl Root {
     /// sysroot lacks the whole top directory, as a copy of `/etc` lacks `/var`.
     pub fn missing(&self, path: &Path, wanted_by: impl std::fmt::Display) -> FileProblem {
         let problem = FileProblem::missing(path, wanted_by);
+        if path.to_string_lossy().contains('%') {
+            let remedy =
+                "run on the started node, where systemd has filled in the specifier".into();
+            return FileProblem { remedy, status: Status::Unknown, ..problem };
+        }
         let top: PathBuf = path.components().take(2).collect();
         if self.is_live() || top == path || self.exists(&top) {
             return problem;
         }
         let remedy = format!("copy it too: the sysroot has no {}", top.display());
-        FileProblem { remedy, is_fault: false, ..problem }
+        FileProblem { remedy, status: Status::Unknown, ..problem }
     }
 
     /// Reads a file whose format allows only UTF-8.
@@ -159,6 +165,11 @@ impl Root {
     /// Reads a file whose daemon tolerates bytes that are not UTF-8.
     pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>, FileProblem> {
         Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(without_bom(&bytes)).into_owned()))
+    }
+
+    /// The text of a file that only hints at something, so that it is no error not to have it.
+    pub fn hint(&self, path: impl AsRef<Path>) -> Option<String> {
+        self.read_lossy(path).ok().flatten()
     }
 
     /// A directory's entries in byte order; none where there is no directory.

@@ -6,21 +6,20 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 use cgward_proto::grpc::{Channel, Error};
 
-use crate::containerd::Containerd;
 use crate::kubelet::Kubelet;
 use crate::layout::Layout;
 use crate::process::Process;
 use crate::root::Root;
+use crate::runtime;
 
-/// The socket of this machine's containerd.
+/// The socket of the kubelet's containerd, or else of this machine's.
 pub fn find() -> PathBuf {
-    let (layout, containerd) = find_containerd(&Root::live(), &Process::daemons());
-    containerd.socket(layout)
-}
-
-pub(crate) fn find_containerd(root: &Root, daemons: &[Process]) -> (&'static Layout, Containerd) {
-    let layout = Layout::detect(root, Kubelet::process(daemons));
-    (layout, Containerd::read(root, layout, Containerd::process(daemons, layout), None))
+    let (root, daemons) = (Root::live(), Process::daemons());
+    let process = Kubelet::process(&daemons);
+    let layout = Layout::detect(&root, process);
+    let kubelet = Kubelet::read(&root, &layout, process);
+    let (runtime, containerd) = runtime::find(&root, &layout, kubelet.as_ref(), &daemons, None);
+    runtime.socket(&containerd)
 }
 
 /// Connects to a socket, named by its path or as `unix://PATH`.

@@ -4,6 +4,10 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cgward_policy::finding::Status;
+
+use crate::spelling::lookalike;
+
 /// A place in a file, by its path on the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Origin {
@@ -75,20 +79,28 @@ impl<T> Sourced<T> {
     }
 }
 
-/// A file that we could not read, or that its daemon will not accept.
+/// A file that we could not read, or that its daemon refuses or does not act on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {message}")]
 pub struct FileProblem {
     pub origin: Origin,
     pub message: String,
     pub remedy: String,
-    /// True if the file is wrong, and false if we merely could not read it.
-    pub is_fault: bool,
+    /// `Fail` if the file is wrong, `Unknown` if we cannot tell, and `Warn` if it only has no effect.
+    pub status: Status,
 }
 
 impl FileProblem {
     pub fn invalid(origin: Origin, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { origin, message: message.into(), remedy: remedy.into(), is_fault: true }
+        Self { origin, message: message.into(), remedy: remedy.into(), status: Status::Fail }
+    }
+
+    pub fn unknown(origin: Origin, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { status: Status::Unknown, ..Self::invalid(origin, message, remedy) }
+    }
+
+    pub fn warning(origin: Origin, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { status: Status::Warn, ..Self::invalid(origin, message, remedy) }
     }
 
     pub fn missing(path: &Path, wanted_by: impl fmt::Display) -> Self {
@@ -102,7 +114,19 @@ impl FileProblem {
             io::ErrorKind::FileTooLarge => "shorten the file",
             _ => "make it a readable file",
         };
-        let message = format!("cannot be read: {error}");
-        Self { is_fault: false, ..Self::invalid(Origin::file(path), message, remedy) }
+        Self::unknown(Origin::file(path), format!("cannot be read: {error}"), remedy)
+    }
+
+    /// A syntax error. If its line has a character that only looks like ASCII, that is named.
+    pub fn syntax(origin: Origin, text: &str, message: String) -> Self {
+        let line = origin.line.and_then(|line| text.lines().nth(line.saturating_sub(1)));
+        match line.and_then(lookalike) {
+            Some(name) => Self::invalid(
+                origin,
+                format!("{message}; the line has {name}"),
+                "type the line again in plain ASCII",
+            ),
+            None => Self::invalid(origin, message, "correct the syntax"),
+        }
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::finding::{Finding, Subject};
+
 /// A larger file is refused unread.
 pub const MAX_CONFIG_BYTES: usize = 64 * 1024;
 
@@ -82,7 +84,7 @@ pub enum Mode {
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub mode: Mode,
-    /// Ids of findings that the operator has accepted.
+    /// The findings that the operator has accepted: each an id, or `ID:SUBJECT`.
     pub ignore: Vec<String>,
     pub rules: BTreeMap<Rule, Action>,
 }
@@ -115,6 +117,28 @@ impl Config {
                 message: crate::finding::one_line(error.message()),
             }
         })
+    }
+
+    /// The ids under `ignore`, each with its subject if it has one.
+    pub fn ignore_entries(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.ignore
+            .iter()
+            .map(|entry| entry.split_once(':').map_or((&**entry, None), |(id, it)| (id, Some(it))))
+    }
+
+    /// The ids of the findings that are accepted for a container, a pod or a cgroup.
+    pub fn ignored_for(&self, subject: &Subject, cgroup: &str) -> Vec<String> {
+        let applies = |named: &str| named == cgroup || subject.is_within(named);
+        let entries = self.ignore_entries().filter(|(_, named)| named.is_none_or(applies));
+        entries.map(|(id, _)| id.to_owned()).collect()
+    }
+
+    pub fn ignores(&self, finding: &Finding) -> bool {
+        let applies = |named: &str| {
+            finding.subject.as_ref().is_some_and(|subject| subject.is_within(named))
+                || finding.cgroup.iter().chain(&finding.files).any(|path| path == named)
+        };
+        self.ignore_entries().any(|(id, named)| id == finding.id && named.is_none_or(applies))
     }
 
     /// The action set for the rule, whatever the mode: what an audit reports that it would do.

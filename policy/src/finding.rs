@@ -42,6 +42,16 @@ pub struct Subject {
     pub handler: Option<String>,
 }
 
+impl Subject {
+    /// Whether `name` is its handler, `NAMESPACE`, `NAMESPACE/POD` or `NAMESPACE/POD/CONTAINER`.
+    pub fn is_within(&self, name: &str) -> bool {
+        let own = self.to_string();
+        let rest = own.strip_prefix(name).filter(|_| !name.is_empty());
+        self.handler.as_deref() == Some(name)
+            || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+}
+
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = [&self.namespace, &self.pod, &self.container];

@@ -119,6 +119,7 @@ impl ContainerPlan {
     ) -> Result<Self, RuleRefusal> {
         verify::keys(resources, context.node, context.ancestry, judge)?;
         verify::values(resources, context.node, judge)?;
+        verify::fields_without_a_file(resources, context.node, judge);
         let mut plan = Self {
             limits: limit::limits(resources, context.node, context.ancestry),
             ..Self::default()

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Action, Config, Rule};
-use crate::finding::{Finding, Status, one_line};
+use crate::finding::{Finding, Status, Subject, one_line};
 
 /// Something that a rule found wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -164,8 +164,8 @@ impl Judge {
     }
 
     /// The ids of the findings that the operator has accepted.
-    pub fn ignored(&self) -> &[String] {
-        &self.config.ignore
+    pub fn ignored_for(&self, subject: &Subject, cgroup: &str) -> Vec<String> {
+        self.config.ignored_for(subject, cgroup)
     }
 
     pub fn checks(&self, rule: Rule) -> bool {

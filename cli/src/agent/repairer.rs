@@ -74,7 +74,7 @@ impl Repairer {
             return Ok(());
         }
         let running = Running::list(global, None).await?;
-        let (survey, ignore) = (Survey::of(&running).await?, repair::ignored()?);
+        let (survey, config) = (Survey::of(&running).await?, repair::config()?);
         let mut targets = Vec::new();
         for target in survey.targets() {
             let own = due.iter().filter(|drift| drift.target() == target.key());
@@ -87,6 +87,7 @@ impl Repairer {
         targets.sort_by_key(|&(worst, ..)| Reverse(worst));
         let started = Instant::now();
         for (_, target, subject, first) in targets {
+            let ignore = config.ignored_for(&subject, first.cgroup.path());
             let decision = match started.elapsed() > ROUND_LIMIT {
                 true => Decision::Later,
                 false => self.backoff.decide(target.key(), &first, &ignore, reloads),

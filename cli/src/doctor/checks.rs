@@ -6,7 +6,10 @@ use cgward_policy::drift::DriftId;
 use cgward_policy::finding::{Finding, Status};
 
 use super::findings::*;
-use super::{controllers, driver, files, handlers, leftovers, period, shutdown, versions};
+use super::{
+    containerd_files, controllers, driver, files, handlers, kernel, kubelet_cgroups, kubelet_files,
+    kubelet_managers, leftovers, period, service_limits, shutdown, versions,
+};
 
 #[derive(Debug)]
 pub struct Check {
@@ -24,16 +27,20 @@ const fn config_check(id: &'static str, decide: fn(&Node) -> CheckResult) -> Che
     Check { id, is_of_config: true, decide }
 }
 
-pub static CHECKS: [Check; 18] = [
+pub static CHECKS: [Check; 22] = [
     config_check("cgward-config", own_config),
-    config_check("containerd-config", files::containerd),
-    config_check("kubelet-config", files::kubelet),
+    config_check("containerd-config", containerd_files::check),
+    config_check("kubelet-config", kubelet_files::check),
     config_check("logind-config", files::logind),
     check("containerd-api", files::api),
     check("restart-pending", files::restart_pending),
     check("driver-init-system", driver::init_system),
     check("driver-agreement", driver::agreement),
     check("handler-served", handlers::served),
+    check("containerd-limits", service_limits::check),
+    check("kubelet-cgroups", kubelet_cgroups::check),
+    check("kubelet-managers", kubelet_managers::check),
+    check("kernel-features", kernel::features),
     check("controllers-available", controllers::available),
     check("controllers-pinned", controllers::pinned),
     check("realtime-threads", controllers::realtime),
@@ -63,7 +70,7 @@ fn own_config(node: &Node) -> CheckResult {
         CHECKS.iter().any(|check| check.id == id)
             || DriftId::ALL.iter().any(|drift| drift.name() == id)
     };
-    let unknown_ids = config.ignore.iter().filter(|id| !is_known(id)).map(|id| {
+    let unknown_ids = config.ignore_entries().filter(|(id, _)| !is_known(id)).map(|(id, _)| {
         finding(Status::Warn, format!("ignore names {id:?}, which is no finding's id"))
             .with_file(CONFIG_PATH)
             .with_remedy("spell it as doctor or drift prints it, or remove it")

@@ -16,19 +16,18 @@ pub fn available(node: &Node) -> CheckResult {
     node.disabled_controllers.as_ref().map_err(of_problem)?;
     let disabled = needed_but_disabled(node);
     let mut findings: Vec<Finding> = disabled.iter().copied().map(disabled_by_slice).collect();
-    if node.live.is_none() && !findings.is_empty() {
-        return Ok(findings);
-    }
-    let live = require_live(node)?;
-    let version = *observed(&live.cgroup_version)?;
     let is_explained = |name: &str, cause: &MissingCause| {
         matches!(cause, MissingCause::Ancestor(_))
             && disabled.iter().any(|each| each.controller == name)
     };
     let unexplained =
-        live.missing_controllers.iter().filter(|(name, cause)| !is_explained(name, cause));
-    findings.extend(unexplained.map(|(controller, cause)| missing(controller, cause)));
-    or_pass(findings, needed(version).join(", "))
+        node.missing_controllers.iter().filter(|(name, cause)| !is_explained(name, cause));
+    findings.extend(unexplained.map(|(controller, cause)| missing(node, controller, cause)));
+    if !findings.is_empty() {
+        return Ok(findings);
+    }
+    let version = *observed(&require_live(node)?.cgroup_version)?;
+    pass(needed(version).join(", "))
 }
 
 /// The `DisableControllers` entries that take from pods a controller that they need.
@@ -39,9 +38,9 @@ pub fn needed_but_disabled(node: &Node) -> Vec<&DisabledController> {
 
 /// The faults that come from a unit's settings, and that a drop-in can therefore correct.
 pub fn caused_by_units(node: &Node) -> Vec<Finding> {
-    let causes = node.live.iter().flat_map(|live| &live.missing_controllers);
+    let causes = node.missing_controllers.iter();
     let undelegated = causes.filter(|(_, cause)| matches!(cause, MissingCause::UserService(_)));
-    let undelegated = undelegated.map(|(controller, cause)| missing(controller, cause));
+    let undelegated = undelegated.map(|(controller, cause)| missing(node, controller, cause));
     needed_but_disabled(node).into_iter().map(disabled_by_slice).chain(undelegated).collect()
 }
 
@@ -53,8 +52,20 @@ fn disabled_by_slice(disabled: &DisabledController) -> Finding {
         .with_remedy("run `cgward fix controllers-available`")
 }
 
-fn missing(controller: &str, cause: &MissingCause) -> Finding {
+fn missing(node: &Node, controller: &str, cause: &MissingCause) -> Finding {
     let (why, remedy) = match cause {
+        // The firmware adds the argument that turns it off, so there is none to remove.
+        MissingCause::KernelArgument(_) | MissingCause::NotInKernel
+            if let Some(file) = &node.kernel.pi_arguments =>
+        {
+            (
+                "a Raspberry Pi boots with it turned off".to_owned(),
+                format!(
+                    "add cgroup_enable={controller} at the end of the first line of {}, and reboot",
+                    file.display()
+                ),
+            )
+        }
         MissingCause::KernelArgument(argument) => (
             format!("the kernel argument {argument} turns it off"),
             "remove that argument, and reboot".to_owned(),
@@ -95,8 +106,7 @@ pub fn pinned(node: &Node) -> CheckResult {
     let pins = observed(&live.pins)?;
     let slice = node.kubepods_tree().parent_slice();
     let at_risk = pins.iter().filter(|(controller, pin)| {
-        let is_managed =
-            **controller != "cpuset" || node.init.systemd_version().is_none_or(|v| v >= 244);
+        let is_managed = **controller != "cpuset" || node.systemd_manages_cpuset() != Some(false);
         is_managed
             && pin.unit.is_none()
             && (pin.is_enabled || kubelet_bypasses_systemd(node, controller))
@@ -121,7 +131,7 @@ pub fn pinned(node: &Node) -> CheckResult {
 /// Whether the kubelet enables this controller itself, without asking systemd for it.
 fn kubelet_bypasses_systemd(node: &Node, controller: &str) -> bool {
     let (Some(kubelet), Some(settings)) = (&node.kubelet, node.settings()) else { return false };
-    let asks_for_cpuset = kubelet.is_at_least(KUBELET_PINS_CPUSET) && !settings.has_static_cpus;
+    let asks_for_cpuset = kubelet.is_at_least(KUBELET_PINS_CPUSET) && !settings.has_static_cpus();
     node.kubepods_tree().driver == Driver::Cgroupfs || (controller == "cpuset" && !asks_for_cpuset)
 }
 

@@ -10,17 +10,23 @@ use cgward_policy::finding::{Finding, Status};
 use super::findings::*;
 use super::manual_steps::{self, place_of, switch_steps};
 
-const OTHER_RUNTIMES: [&str; 3] = ["crio", "cri-dockerd", "dockershim"];
-
 pub fn agreement(node: &Node) -> CheckResult {
     let (running, kubelet) = in_use(node)?;
     let mut findings = Vec::new();
     let mut agreeing = 0;
     for handler in &running.handlers.all {
         if handler.options_problem.is_some() {
-            let reason =
-                format!("handler {:?} has no known driver; see handler-served", handler.name);
-            findings.push(unknown(reason).about_handler(&handler.name));
+            let check = if handler.is_ours() { "handler-served" } else { "containerd-config" };
+            let reason = format!("handler {:?} has no known driver; see {check}", handler.name);
+            let is_idle = !handler.is_ours() && !node.depends_on_handler(&handler.name);
+            findings.push(
+                if is_idle { skip(reason) } else { unknown(reason) }.about_handler(&handler.name),
+            );
+        } else if let Some((driver, origin)) = &handler.runsc {
+            findings.extend(
+                (*driver != kubelet.driver)
+                    .then(|| runsc_mismatch(node, handler, origin, &kubelet)),
+            );
         } else if handler.disagrees_with(kubelet.driver) {
             findings.push(mismatch(node, handler, &kubelet));
         } else if handler.has_driver() {
@@ -44,14 +50,16 @@ pub fn agreement(node: &Node) -> CheckResult {
 
 /// The handlers as they run, and the driver of the kubelet that uses them.
 pub fn in_use(node: &Node) -> Result<(DriverSetup<'_>, KubeletDriver), Box<Finding>> {
-    let (_, settings) = require_kubelet(node)?;
-    let is_other = |endpoint: &&String| OTHER_RUNTIMES.iter().any(|name| endpoint.contains(name));
-    if let Some(endpoint) = settings.endpoint.as_ref().filter(is_other) {
-        return Err(skip(format!("the kubelet uses {endpoint}, not containerd")));
-    }
+    require_kubelet(node)?;
     let running = require_running(node)?;
-    let kubelet =
-        running.kubelet.clone().ok_or_else(|| unknown("the kubelet's driver is not known"))?;
+    let kubelet = running.kubelet.clone().ok_or_else(|| {
+        let reason =
+            format!("{} gives the kubelet its driver, in no file that is here", node.layout.name);
+        Box::new(
+            unknown(reason)
+                .with_remedy("run on the started node, or set the driver in its configuration"),
+        )
+    })?;
     Ok((running, kubelet))
 }
 
@@ -70,8 +78,7 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
         handler.runs_our_shim() && node.config().action(Rule::Driver) == Action::Repair;
     let (status, effect) = match kubelet.driver {
         _ if is_corrected => (Status::Warn, "the shim corrects it for each pod"),
-        Driver::Systemd => (Status::Fail, "its containers run outside their pods' limits"),
-        Driver::Cgroupfs => (Status::Fail, "its pods cannot start"),
+        driver => (status_of_handler(node, &handler.name), effect_under(driver)),
     };
     let message = format!(
         "handler {:?} uses {} ({evidence}) but the kubelet uses {} ({}): {effect}",
@@ -89,6 +96,34 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
     };
     let found = finding(status, message).at([&place]).at(&kubelet_place(node, kubelet));
     found.about_handler(&handler.name).with_remedy(remedy)
+}
+
+fn effect_under(kubelet: Driver) -> &'static str {
+    match kubelet {
+        Driver::Systemd => "its containers run outside their pods' limits",
+        Driver::Cgroupfs => "its pods cannot start",
+    }
+}
+
+fn runsc_mismatch(
+    node: &Node,
+    handler: &Handler,
+    origin: &Origin,
+    kubelet: &KubeletDriver,
+) -> Finding {
+    let KubeletDriver { driver, evidence } = kubelet;
+    let (name, effect) = (&handler.name, effect_under(*driver));
+    let message = format!(
+        "runsc of handler {name:?} ({origin}) does not use the kubelet's driver, {driver} ({evidence}): {effect}"
+    );
+    let remedy = format!(
+        "set systemd-cgroup = \"{}\" under [runsc_config], in the file that the handler's ConfigPath names",
+        *driver == Driver::Systemd
+    );
+    finding(status_of_handler(node, name), message)
+        .at([origin])
+        .about_handler(name)
+        .with_remedy(remedy)
 }
 
 fn kubelet_place(node: &Node, kubelet: &KubeletDriver) -> Option<Origin> {
@@ -148,8 +183,9 @@ fn overridden(node: &Node, kubelet: &KubeletDriver) -> Option<Finding> {
     );
     let found =
         finding(Status::Warn, message).at(chosen.source.origin()).at(kubelet.evidence.origin());
-    let remedy =
-        format!("set the kubelet to {}; or {}", kubelet.driver, switch_steps(node, chosen.value));
+    let remedy = manual_steps::cause_to_remove(node, None).unwrap_or_else(|| {
+        format!("set the kubelet to {}; or {}", kubelet.driver, switch_steps(node, chosen.value))
+    });
     matches!(kubelet.evidence, Evidence::Runtime(_)).then(|| found.with_remedy(remedy))
 }
 

@@ -8,7 +8,7 @@ use cgward_policy::finding::one_line;
 use cgward_policy::{CgroupVersion, Driver};
 use serde::Serialize;
 
-use super::findings::{count, format_duration};
+use super::findings::{count, format_duration, require_running};
 
 #[derive(Debug, Serialize)]
 pub struct Facts {
@@ -60,7 +60,7 @@ struct LogindFacts {
 impl Facts {
     pub fn of(node: &Node) -> Self {
         let live = node.live.as_ref();
-        let setup = node.running();
+        let setup = require_running(node).ok();
         let is_running = |launch: &Launch| live.map(|_| launch.process.is_some());
         let driver = setup.as_ref().and_then(|setup| setup.kubelet.as_ref());
         let handlers = setup.iter().flat_map(|setup| {
@@ -81,7 +81,7 @@ impl Facts {
         Self {
             layout: node.layout.name,
             init: node.init.to_string(),
-            cgroup: live.and_then(|live| live.cgroup_version.clone().ok()),
+            cgroup: node.cgroup_version(),
             kubelet: node.kubelet.as_ref().map(|kubelet| KubeletFacts {
                 version: kubelet.version.map(|version| version.to_string()),
                 running: is_running(&kubelet.launch),

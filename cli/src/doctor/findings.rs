@@ -5,6 +5,7 @@ use std::time::Duration;
 use cgward_node::drivers::DriverSetup;
 use cgward_node::kubelet::{Kubelet, Settings};
 use cgward_node::live::{Live, Observed};
+use cgward_node::runtime::Runtime;
 use cgward_node::{FileProblem, Node, Origin};
 use cgward_policy::finding::{Finding, Status, Subject};
 
@@ -59,10 +60,32 @@ impl FindingDetails for Finding {
 }
 
 pub fn of_problem(problem: &FileProblem) -> Box<Finding> {
-    let status = if problem.is_fault { Status::Fail } else { Status::Unknown };
     Box::new(
-        finding(status, problem.to_string()).at([&problem.origin]).with_remedy(&problem.remedy),
+        finding(problem.status, problem.to_string())
+            .at([&problem.origin])
+            .with_remedy(&problem.remedy),
     )
+}
+
+pub fn of_problems<'a>(
+    problems: impl IntoIterator<Item = &'a FileProblem>,
+) -> impl Iterator<Item = Finding> {
+    problems.into_iter().map(|problem| *of_problem(problem))
+}
+
+/// A fault in a handler is only a warning while no pod depends on that handler.
+pub fn status_of_handler(node: &Node, name: &str) -> Status {
+    if node.depends_on_handler(name) { Status::Fail } else { Status::Warn }
+}
+
+/// Skips a check of containerd if the kubelet uses another runtime.
+pub fn require_containerd(node: &Node) -> Prerequisite<()> {
+    match &node.runtime {
+        Runtime::Other { name, source } => {
+            Err(skip(format!("the kubelet uses {name} ({source}), not containerd")))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn require_live(node: &Node) -> Prerequisite<&Live> {
@@ -87,6 +110,7 @@ pub fn require_kubelet(node: &Node) -> Prerequisite<(&Kubelet, &Settings)> {
 }
 
 pub fn require_running(node: &Node) -> Prerequisite<DriverSetup<'_>> {
+    require_containerd(node)?;
     node.running()
         .ok_or_else(|| unknown("containerd's handlers are not known; see containerd-config"))
 }

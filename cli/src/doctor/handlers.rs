@@ -1,12 +1,12 @@
-//! Whether cgward's handlers, and the default one, can run a pod.
+//! Whether cgward's handlers, the default one and those of running pods can run a container.
 
 use std::path::Path;
 
 use cgward_node::Node;
-use cgward_node::containerd::Handler;
+use cgward_node::containerd::{Handler, Handlers};
 use cgward_policy::finding::{Finding, Status};
 
-use super::files::advice_to_move;
+use super::containerd_files::advice_to_import;
 use super::findings::*;
 
 const PATH_REMEDY: &str = "upgrade containerd to 1.6.21, 1.7.1 or later; or put the shim on \
@@ -27,14 +27,21 @@ pub fn served(node: &Node) -> CheckResult {
     };
 
     let is_gone = |handler: &&Handler| handler.is_ours() && written.get(&handler.name).is_none();
-    for handler in config.iter().flat_map(|config| &config.ineffective).filter(is_gone) {
-        let trouble = "is lost when containerd merges its files".to_owned();
-        report(Status::Fail, handler, trouble, &advice_to_move(node));
+    for (handler, cause) in
+        config.iter().flat_map(|config| &config.ineffective).filter(|(it, _)| is_gone(&it))
+    {
+        let trouble = format!("is lost when containerd merges its files: {}", cause.reason);
+        report(Status::Fail, handler, trouble, &cause.remedy);
     }
-    for handler in node.containerd.unimported.iter().filter(is_gone) {
-        let root_file = node.containerd.config_path.display();
-        let remedy = format!("add it, by its absolute path, to `imports` in {root_file}");
-        report(Status::Fail, handler, "is in a file that nothing imports".to_owned(), &remedy);
+    for file in &node.unread_containerd_files {
+        for handler in file.handlers.iter().filter(is_gone) {
+            report(
+                Status::Fail,
+                handler,
+                "is in a file that nothing imports".to_owned(),
+                &advice_to_import(node, file),
+            );
+        }
     }
     for handler in running.all.iter().filter(is_gone) {
         let trouble =
@@ -64,9 +71,34 @@ pub fn served(node: &Node) -> CheckResult {
         }
     }
     findings.extend(checked.iter().filter_map(|handler| {
-        Some(of_problem(handler.options_problem.as_ref()?).about_handler(&handler.name))
+        let problem = handler.options_problem.as_ref().filter(|_| handler.is_ours())?;
+        Some(of_problem(problem).about_handler(&handler.name))
     }));
+    findings.extend(stranded_pods(node, running));
     conclude(findings, &checked)
+}
+
+/// Pods whose handler containerd no longer has. They run on, until a container has to start again.
+fn stranded_pods(node: &Node, loaded: &Handlers) -> Vec<Finding> {
+    let stranded = |what: String| {
+        finding(
+            Status::Fail,
+            format!("{what}, which containerd does not have: they can start no new container"),
+        )
+        .with_remedy("recreate those pods, or restore the handler")
+    };
+    let Some(api) = node.api() else {
+        let is_stranded = node.our_bundles > 0 && !loaded.all.iter().any(Handler::is_ours);
+        let what = || {
+            format!("{} of cgward's shim need its handler", count(node.our_bundles, "container"))
+        };
+        return is_stranded.then(|| stranded(what())).into_iter().collect();
+    };
+    let gone = api.pods.iter().filter(|(name, _)| loaded.get(name).is_none());
+    gone.map(|(name, &pods)| {
+        stranded(format!("{} under handler {name:?}", count(pods, "pod"))).about_handler(name)
+    })
+    .collect()
 }
 
 /// Without root we cannot see a bundled containerd's search path, nor into its directories.

@@ -6,6 +6,7 @@ use cgward_policy::finding::Status;
 use super::findings::*;
 
 pub fn scopes(node: &Node) -> CheckResult {
+    require_containerd(node)?;
     let live = require_live(node)?;
     if !node.init.is_systemd() {
         return Err(skip("this node has no systemd"));
@@ -21,6 +22,7 @@ pub fn scopes(node: &Node) -> CheckResult {
 }
 
 pub fn shims(node: &Node) -> CheckResult {
+    require_containerd(node)?;
     let leaked = observed(&require_live(node)?.leaked_shims)?;
     if leaked.is_empty() {
         return pass("every shim has a child or a container");

@@ -1,15 +1,21 @@
 //! `cgward doctor`: the node's checks.
 
 mod checks;
+mod containerd_files;
 pub mod controllers;
 pub mod driver;
 mod facts;
 mod files;
 pub mod findings;
 mod handlers;
+mod kernel;
+mod kubelet_cgroups;
+mod kubelet_files;
+mod kubelet_managers;
 mod leftovers;
 pub mod manual_steps;
 mod period;
+mod service_limits;
 mod shutdown;
 mod versions;
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use cgward_node::kubelet::DEFAULT_CPU_PERIOD;
+use cgward_node::kubelet::{DEFAULT_CPU_PERIOD, Stage};
 use cgward_node::{Node, Sourced};
 use cgward_policy::finding::Status;
 use cgward_policy::{CgroupVersion, Driver};
@@ -31,7 +31,7 @@ pub fn supported(node: &Node) -> CheckResult {
         return complain(Status::Fail, "outside the kernel's bounds", "choose 1ms to 1s");
     }
     let open_gate = format!("add `{GATE}: true` to featureGates, or remove the period");
-    match settings.gates.get(GATE) {
+    match settings.gate(GATE, Stage::Alpha) {
         Some(true) => {}
         None if kubelet.version.is_none() => {
             return complain(Status::Warn, "which up to 1.35 needs a feature gate", &open_gate);
@@ -45,7 +45,7 @@ pub fn supported(node: &Node) -> CheckResult {
             );
         }
     }
-    if !settings.enforces_cpu_limits {
+    if !settings.enforces_cpu_limits() {
         return pass(format!("{period:?}, unused while cpuCFSQuota is false"));
     }
     if in_use(node)?.1.driver == Driver::Systemd {
@@ -53,13 +53,11 @@ pub fn supported(node: &Node) -> CheckResult {
         let systemd =
             node.init.systemd_version().ok_or_else(|| unsure("systemd's version is not known"))?;
         if systemd < SYSTEMD_KNOWS_PERIODS {
-            let is_v2 =
-                node.live.as_ref().is_some_and(|l| l.cgroup_version == Ok(CgroupVersion::V2));
-            let effect = match is_v2 {
+            let effect = match node.cgroup_version() == Some(CgroupVersion::V2) {
                 true => "each reload resets it",
                 false => "each reload resets it, and on cgroup v1 containers fail with EINVAL",
             };
-            let trouble = format!("but systemd {systemd} knows only 100ms: {effect}");
+            let trouble = format!("but runc tells systemd {systemd} of no period: {effect}");
             return complain(
                 Status::Fail,
                 &trouble,

@@ -17,7 +17,7 @@ struct Versions {
     has_runtime_path: bool,
     cgroup: Option<CgroupVersion>,
     /// This and `runc` are set only if a handler uses the systemd driver.
-    systemd: Option<u32>,
+    systemd_manages_cpuset: Option<bool>,
     runc: Vec<Version>,
 }
 
@@ -51,7 +51,7 @@ const COMBINATIONS: [Combination; 7] = [
         remedy: "boot with systemd.unified_cgroup_hierarchy=1, or set failCgroupV1: false",
     },
     Combination {
-        applies: |s| s.cgroup == Some(CgroupVersion::V2) && before(s.systemd, 244),
+        applies: |s| s.cgroup == Some(CgroupVersion::V2) && s.systemd_manages_cpuset == Some(false),
         status: Status::Warn,
         trouble: "systemd before 244 does not manage cpuset on cgroup v2",
         remedy: "upgrade systemd",
@@ -87,24 +87,37 @@ fn before<T: PartialOrd>(known: Option<T>, bound: T) -> bool {
 
 pub fn combinations(node: &Node) -> CheckResult {
     let live = node.live.as_ref();
-    let handlers = node.running().map_or(&[][..], |setup| &setup.handlers.all);
+    let uses_containerd = require_containerd(node).is_ok();
+    let handlers = require_running(node).map_or(&[][..], |setup| &setup.handlers.all);
     let systemd_handlers = || handlers.iter().filter(|handler| handler.driver == Driver::Systemd);
     let runc = systemd_handlers().filter(|handler| !handler.runs_our_shim());
     let versions = Versions {
         kubelet: node.kubelet.as_ref().and_then(|kubelet| kubelet.version),
-        fails_on_v1: node.settings().and_then(|settings| settings.fails_on_cgroup_v1),
-        containerd: Some(node.containerd.version).filter(|_| !node.containerd.is_version_assumed),
+        fails_on_v1: node.settings().and_then(|settings| settings.fields.switch("failCgroupV1")),
+        containerd: Some(node.containerd.version)
+            .filter(|_| uses_containerd && !node.containerd.is_version_assumed),
         has_runtime_path: handlers.iter().any(|handler| handler.runtime_path.is_some()),
-        cgroup: live.and_then(|live| live.cgroup_version.clone().ok()),
-        systemd: systemd_handlers().next().and(node.init.systemd_version()),
+        cgroup: node.cgroup_version(),
+        systemd_manages_cpuset: systemd_handlers().next().and(node.systemd_manages_cpuset()),
         runc: runc.filter_map(|handler| live?.runc.get(handler.runtime()?).copied()).collect(),
     };
     let found = COMBINATIONS.iter().filter(|combination| (combination.applies)(&versions));
     let findings: Vec<_> =
         found.map(|bad| finding(bad.status, bad.trouble).with_remedy(bad.remedy)).collect();
-    let is_unsure = versions.kubelet.is_none() || versions.containerd.is_none();
-    if findings.is_empty() && live.is_none() && is_unsure {
-        return Err(skip("the files do not show the versions"));
+    let unseen = [
+        ("the kubelet's version", node.kubelet.is_some() && versions.kubelet.is_none()),
+        ("containerd's version", uses_containerd && versions.containerd.is_none()),
+        ("the cgroup version", versions.cgroup.is_none()),
+        ("runc's version", live.is_none()),
+    ];
+    let unseen: Vec<&str> =
+        unseen.into_iter().filter(|(_, is_unseen)| *is_unseen).map(|(what, _)| what).collect();
+    if findings.is_empty() && !unseen.is_empty() {
+        let unsure = if live.is_some() { unknown } else { skip };
+        return Err(unsure(format!(
+            "no known combination so far; not seen: {}",
+            unseen.join(", ")
+        )));
     }
     or_pass(findings, "none of the known combinations")
 }
@@ -129,7 +142,8 @@ mod tests {
             runc: vec![runc],
             ..none()
         };
-        let with_systemd = |version| Versions { cgroup: v2, systemd: Some(version), ..none() };
+        let with_systemd =
+            |manages| Versions { cgroup: v2, systemd_manages_cpuset: Some(manages), ..none() };
         let with_path =
             |version| Versions { containerd: Some(version), has_runtime_path: true, ..none() };
         let pairs = [
@@ -139,7 +153,7 @@ mod tests {
                 on_v1(35, Version(1, 2, 0)),
                 Versions { fails_on_v1: Some(false), ..on_v1(35, Version(1, 2, 0)) },
             ),
-            (with_systemd(243), with_systemd(244)),
+            (with_systemd(false), with_systemd(true)),
             (on_v1(30, Version(1, 1, 6)), on_v1(30, Version(1, 1, 7))),
             (on_v1(34, Version(1, 3, 2)), on_v1(34, Version(1, 3, 1))),
             (with_path(Version(1, 6, 20)), with_path(Version(1, 6, 21))),

@@ -8,6 +8,7 @@ use cgward_guard::observe::Observation;
 use cgward_guard::repair::{Repair, RepairOutcome, repair};
 use cgward_host::LiveHost;
 use cgward_host::config::{CONFIG_PATH, load};
+use cgward_policy::config::Config;
 use cgward_policy::devices::list;
 use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::reconcile::{Action, Restrictions};
@@ -24,10 +25,9 @@ const ID: &str = "drift";
 /// Repairs one pod or container, or all. What remains afterwards is reported as `drift` would.
 pub async fn run(global: &Global, name: Option<&str>, dry_run: bool) -> Result<Vec<Finding>> {
     let running = Running::list(global, name).await?;
-    let (survey, ignore) = (Survey::of(&running).await?, ignored()?);
-    let restrictions = Restrictions { ignore: &ignore, ..Restrictions::default() };
+    let (survey, config) = (Survey::of(&running).await?, config()?);
     let is_open = |drift: &Drift| {
-        let is_accepted = ignore.contains(&drift.finding.id) || drift.is_rounding;
+        let is_accepted = config.ignores(&drift.finding) || drift.is_rounding;
         let is_among_the_steps = dry_run && drift.is_repairable;
         drift.finding.status != Status::Pass && !is_accepted && !is_among_the_steps
     };
@@ -40,6 +40,8 @@ pub async fn run(global: &Global, name: Option<&str>, dry_run: bool) -> Result<V
         }
         if let Some(first) = look.repairable.take() {
             let (subject, cgroup) = (look.subject.clone(), first.cgroup.path().to_owned());
+            let ignore = config.ignored_for(&subject, &cgroup);
+            let restrictions = Restrictions { ignore: &ignore, ..Restrictions::default() };
             let said = if dry_run || first.files_to_repair(restrictions).is_empty() {
                 let actions = first.actions(restrictions);
                 let would = |steps| Finding::new(ID, Status::Warn, format!("would {steps}"));
@@ -66,9 +68,9 @@ pub fn about(finding: Finding, target: Target<'_>, subject: &Subject, cgroup: &s
 }
 
 /// With a broken file it is unknown what the operator wants left alone, so nothing is repaired.
-pub fn ignored() -> Result<Vec<String>> {
-    let config = load(CONFIG_PATH.as_ref());
-    Ok(config.context("no container is repaired until the configuration can be read")?.ignore)
+pub fn config() -> Result<Config> {
+    load(CONFIG_PATH.as_ref())
+        .context("no container is repaired until the configuration can be read")
 }
 
 pub async fn repair_target(

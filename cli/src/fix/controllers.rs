@@ -31,7 +31,7 @@ pub fn enable(node: &Node, root: &mut Root) -> Planned {
         }
         root.stage_text(&drop_in(slice), text)?;
     }
-    for (_, cause) in node.live.iter().flat_map(|live| &live.missing_controllers) {
+    for (_, cause) in &node.missing_controllers {
         if let MissingCause::UserService(service) = cause {
             let text = format!("{HEADER}\n[Service]\nDelegate={needed}\n");
             root.stage_text(&drop_in(service), text)?;

@@ -18,7 +18,13 @@ use crate::doctor::manual_steps::{self, place_of};
 pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {
     let Ok((running, kubelet)) = in_use(node) else { return Ok(None) };
     let driver = kubelet.driver;
+    let config = node.config();
+    // An id alone is overruled by naming the check. An entry for one handler never is.
+    let is_accepted = |handler: &Handler| {
+        config.ignore_entries().any(|it| it == ("driver-agreement", Some(&handler.name)))
+    };
     let fixable = manual_steps::differing(node, driver)
+        .filter(|handler| !is_accepted(handler))
         .filter(|handler| manual_steps::for_handler(node, handler, driver).is_none());
     let mut names: BTreeSet<String> = fixable.map(|handler| handler.name.clone()).collect();
     let next = set_handlers(node, root, &names, driver)?;
@@ -99,6 +105,11 @@ fn set_handlers(
     let mut wanted = config.handlers.all.clone();
     wanted.iter_mut().filter(|each| names.contains(&each.name)).for_each(|h| h.driver = driver);
     let next = node.reread(root);
+    if node.handlers_depend_on_version || next.handlers_depend_on_version {
+        return Err(CannotFix(
+            "the effect depends on containerd's version; give --containerd-version".into(),
+        ));
+    }
     let found = next.containerd.written_handlers();
     if !found.iter().map(Handler::behaviour).eq(wanted.iter().map(Handler::behaviour)) {
         return Err(uneditable(by_file.keys()));

@@ -1,6 +1,8 @@
 //! Sets `SystemdCgroup` in the text of a file, and leaves the rest of it alone.
 
-use cgward_node::containerd::{CRI_PLUGINS, DRIVER_OPTION, Handler, handler_keys, is_same_option};
+use cgward_node::containerd::{
+    CRI_PLUGINS, CRI_V2, DRIVER_OPTION, Handler, handler_keys, is_same_option,
+};
 use cgward_policy::Driver;
 use serde_json::Value;
 
@@ -18,7 +20,7 @@ pub fn in_config(
     let types: Vec<_> =
         handlers.iter().map(|h| Value::from(&*h.runtime_type).to_string()).collect();
     let mut settings = Vec::new();
-    if text.is_empty() {
+    if file.as_object().is_none_or(|all| all.is_empty()) && plugin == CRI_V2 {
         settings.push((vec!["version"], "2"));
     }
     for (handler, runtime_type) in handlers.iter().zip(&types) {

@@ -1,6 +1,7 @@
 //! One run of `fix`. Each plan is made for the node as the plans before it left it.
 
 use anyhow::{Result, bail};
+use cgward_node::layout::is_in_image;
 use cgward_node::{Node, Root};
 use cgward_policy::finding::{Finding, Status};
 
@@ -69,6 +70,8 @@ impl Session {
     /// it, or if it failed to read a configuration.
     pub async fn fix(&mut self, check: &Check, is_named: bool) {
         let mut left = check.run(&self.node);
+        let config = self.node.config();
+        left.retain(|finding| is_named || !config.ignores(finding));
         let remedy = remedies::for_check(check.id);
         if let Some(remedy) = remedy.filter(|_| left.iter().any(is_fault))
             && let Err(error) = self.apply(check.id, remedy, &mut left).await
@@ -93,6 +96,12 @@ impl Session {
     async fn apply(&mut self, id: &str, remedy: Remedy, findings: &mut Vec<Finding>) -> Result<()> {
         let mut staged = self.root.clone();
         let Some(plan) = (remedy.plan)(&self.node, &mut staged)? else { return Ok(()) };
+        if let Some(path) = staged.staged().keys().find(|path| is_in_image(path)) {
+            bail!(
+                "{} is part of the system's image; make the change in a copy under /etc",
+                path.display()
+            );
+        }
         let purpose = Purpose::Fix(id.to_owned());
         let write = |journal: &mut Journal, changes: &[Change]| journal.apply(&purpose, changes);
         self.carry_out(id, &plan.summary, staged, |_| plan.follow_up, write).await?;

@@ -5,34 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cgward_node::containerd::{CRI_PLUGINS, Config, default_handler_keys, handler_keys};
-use cgward_node::layout::ConfigSource;
+use cgward_node::layout::{Extension, Obstacle, Request, Syntax, is_in_image};
 use cgward_node::{Node, Root, Version};
 
 use super::handler::DEFAULT_NAME;
 use super::outcome::refusal;
+use crate::doctor::manual_steps::steps_to_leave_image;
 use crate::edit::toml;
-
-/// The files in here take effect only when the node boots.
-pub const EKS_DIRECTORY: &str = "/etc/eks";
-const BASE_TEMPLATE: &str = "{{ template \"base\" . }}\n";
-const NODE_CONFIG: &str =
-    "apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:\n  containerd:\n    config: |\n";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FileFormat {
-    Toml,
-    /// A Go template that renders TOML.
-    Template,
-    /// nodeadm's YAML, with TOML inside.
-    NodeConfig,
-}
 
 #[derive(Clone, Debug)]
 pub struct Destination {
-    pub path: PathBuf,
-    pub file_format: FileFormat,
-    /// What a new file must hold before any handler.
-    pub initial_text: String,
+    pub file: Extension,
     /// The file that the distribution makes from it, if containerd does not read it directly.
     pub rendered: Option<PathBuf>,
 }
@@ -45,12 +28,16 @@ pub struct Addition<'a> {
     pub as_default: bool,
 }
 
-/// Whether the distribution overwrites this file. k0s lets the operator take its root file over.
-pub fn is_generated(node: &Node, root: &Root, path: &Path) -> bool {
-    let is_taken_over = node.layout.containerd_config_source == ConfigSource::K0sDropIns
-        && path == node.containerd.config_path
-        && root.read_lossy(path).ok().flatten().is_some_and(|t| !t.contains("k0s_managed=true"));
-    node.layout.generator_of(path).is_some() && !is_taken_over
+/// Whether the distribution overwrites this file.
+pub fn is_generated(node: &Node, path: &Path) -> bool {
+    node.layout.generator_of(path).is_some()
+}
+
+/// Whether a file of ours is where the distribution looks only when the node boots.
+pub fn is_read_at_boot(node: &Node, root: &Root, path: &Path) -> bool {
+    let extension =
+        (node.layout.extension)(root, &Request { node, format: None, stem: DEFAULT_NAME });
+    extension.is_ok_and(|file| file.is_read_at_boot && file.path.parent() == path.parent())
 }
 
 /// The files worth trying, best first.
@@ -66,9 +53,7 @@ pub fn candidates(
     let initial_text = format.map(|format| format!("version = {format}\n")).unwrap_or_default();
     let stem = if name == DEFAULT_NAME { name.to_owned() } else { format!("cgward-{name}") };
     let direct = |path: PathBuf, initial_text: &str| Destination {
-        path,
-        file_format: FileFormat::Toml,
-        initial_text: initial_text.to_owned(),
+        file: Extension::new(path, Syntax::Toml, initial_text),
         rendered: None,
     };
 
@@ -86,47 +71,27 @@ pub fn candidates(
     let cri_file = config.cri_origin.as_ref().map_or(main, |origin| &origin.path);
     // Every containerd reads version 2.
     destinations.extend([main, cri_file].map(|path| direct(path.clone(), "version = 2\n")));
-    destinations.retain(|destination| !is_generated(node, root, &destination.path));
-    if !is_generated(node, root, main) {
+    let is_read_only = |path: &Path| root.resolve(path).is_ok_and(|path| is_in_image(&path));
+    destinations.retain(|it| !is_generated(node, &it.file.path) && !is_read_only(&it.file.path));
+    if !is_generated(node, main) {
+        if destinations.is_empty() {
+            let message = format!(
+                "{} is part of the system's image, which is read-only or is replaced by an upgrade",
+                main.display()
+            );
+            return Err(refusal(
+                message,
+                format!("{}; then install again", steps_to_leave_image(node, main)),
+            ));
+        }
         return Ok(destinations);
     }
-
-    let distribution = node.layout.name;
-    if !root.exists(main) {
-        let message = format!("{} does not exist until {distribution} has started", main.display());
-        return Err(refusal(message, "install on the started node"));
-    }
-    let generator_input = |path, file_format, initial_text: &str| Destination {
-        path,
-        file_format,
-        initial_text: initial_text.to_owned(),
-        rendered: Some(cri_file.clone()),
-    };
-    destinations.extend(match node.layout.containerd_config_source {
-        ConfigSource::Operator => None,
-        ConfigSource::RancherTemplate => {
-            let name = if format >= Some(3) { "config-v3.toml.tmpl" } else { "config.toml.tmpl" };
-            Some(generator_input(main.with_file_name(name), FileFormat::Template, BASE_TEMPLATE))
+    match (node.layout.extension)(root, &Request { node, format, stem: &stem }) {
+        Ok(file) => destinations.push(Destination { file, rendered: Some(cri_file.clone()) }),
+        Err(Obstacle { message, remedy }) if destinations.is_empty() => {
+            return Err(refusal(message, remedy));
         }
-        ConfigSource::K0sDropIns => {
-            let path = format!("/etc/k0s/containerd.d/{stem}.toml");
-            Some(generator_input(path.into(), FileFormat::Toml, &initial_text))
-        }
-        ConfigSource::MicroK8sTemplate => {
-            let path = main.with_file_name("containerd-template.toml");
-            root.exists(&path).then(|| generator_input(path, FileFormat::Toml, ""))
-        }
-        ConfigSource::Nodeadm => {
-            // Older EKS images are set up by a script, which reads no NodeConfig.
-            let is_older = root.exists("/etc/eks/bootstrap.sh") && !root.exists("/usr/bin/nodeadm");
-            let path = format!("{EKS_DIRECTORY}/nodeadm.d/{stem}.yaml");
-            (!is_older).then(|| generator_input(path.into(), FileFormat::NodeConfig, ""))
-        }
-    });
-    if destinations.is_empty() {
-        let message =
-            format!("{distribution} overwrites {} from an unknown source", main.display());
-        return Err(refusal(message, "add the handler to that source by hand"));
+        Err(_) => {}
     }
     Ok(destinations)
 }
@@ -134,24 +99,24 @@ pub fn candidates(
 impl Destination {
     /// The file's text with the addition. `None` if the file cannot take it.
     pub fn with(&self, text: &str, addition: &Addition<'_>) -> Option<String> {
-        match self.file_format {
-            FileFormat::Toml => addition.merged_into(text),
-            FileFormat::Template => {
+        match self.file.syntax {
+            Syntax::Toml => addition.merged_into(text),
+            Syntax::Template => {
                 let lines = addition.merged_into("").filter(|lines| !lines.contains("{{"))?;
                 Some(toml::append(text, &lines))
             }
-            FileFormat::NodeConfig => {
+            Syntax::InYaml { head, indent } => {
                 let lines = addition.merged_into("").filter(|_| text.is_empty())?;
-                let indent = |line: &str| format!("      {line}").trim_end().to_owned() + "\n";
-                Some(NODE_CONFIG.to_owned() + &lines.lines().map(indent).collect::<String>())
+                let indented = |line: &str| format!("{indent}{line}").trim_end().to_owned() + "\n";
+                Some(head.to_owned() + &lines.lines().map(indented).collect::<String>())
             }
         }
     }
 
     /// Predicts the file that the distribution will generate, from the one that it generated last.
     pub fn predict_rendered(&self, rendered: &str, addition: &Addition<'_>) -> Option<String> {
-        match self.file_format {
-            FileFormat::Template => self.with(rendered, addition),
+        match self.file.syntax {
+            Syntax::Template => self.with(rendered, addition),
             _ => addition.merged_into(rendered),
         }
     }

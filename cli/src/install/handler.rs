@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cgward_node::Node;
 use cgward_node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE, handler_keys};
+use cgward_node::{Node, Origin};
 use cgward_policy::Driver;
 use serde_json::{Map, Value, json};
 
@@ -45,12 +45,18 @@ pub fn ensure_can_add(node: &Node, config: &Config, name: &str) -> Result<()> {
         let message = format!("{origin} turns off the CRI plugin, and with it every handler");
         return Err(refusal(message, "take \"cri\" out of disabled_plugins"));
     }
-    // A containerd newer than the assumed one does read those handlers, and ours could then
-    // displace them.
-    if let Some(other) = config.ineffective.first().filter(|_| node.containerd.is_version_assumed) {
-        let place = other.origin.as_ref().map(ToString::to_string).unwrap_or_default();
+    if node.handlers_depend_on_version {
+        let place = config.ineffective.first().and_then(|(handler, _)| handler.origin.clone());
+        let place = place.unwrap_or_else(|| Origin::file(&node.containerd.config_path));
         let message = format!("whether containerd reads {place} depends on its version");
         return Err(refusal(message, "give --containerd-version"));
+    }
+    // Ours would be a copy of a handler without the settings that the operator wrote for it, and
+    // would displace them once containerd reads them.
+    if let Some((_, cause)) =
+        config.ineffective.iter().find(|(it, cause)| cause.is_version && !it.is_ours())
+    {
+        return Err(refusal(&cause.reason, &cause.remedy));
     }
     if let Some(taken) = config.handlers.get(name).filter(|handler| !handler.is_ours()) {
         let message = format!("handler {name:?} exists, and runs {}", taken.shim().display());

@@ -8,6 +8,7 @@ mod outcome;
 mod plan;
 mod removal;
 mod restart;
+mod risks;
 mod shim;
 pub mod uninstall;
 mod users;
@@ -22,7 +23,6 @@ use crate::edit::{Change, Journal, Purpose, Record};
 use crate::exit::Exit;
 use crate::options::Global;
 pub use args::Args;
-use destination::FileFormat;
 use outcome::{Outcome, SERVED, refusal};
 use plan::InstallPlan;
 use restart::ContainerdService;
@@ -47,10 +47,10 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
         return Ok(());
     }
 
-    let service = ContainerdService::of(&node, &root, global);
+    let service = ContainerdService::of(&node, global);
     let is_pending = is_pending(args, &node, &root, journal.records());
     let is_stale = root.is_live() && (is_pending || is_stale(args, &node, &plan));
-    let waits_for_boot = plan.destination.file_format == FileFormat::NodeConfig;
+    let waits_for_boot = plan.destination.file.is_read_at_boot;
     let must_restart = args.restart && is_stale && !waits_for_boot;
     if root.is_live() {
         shim.ensure_runs().await?;
@@ -72,16 +72,19 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
             roll_back(&root, &mut journal, earlier)?;
             return Err(error);
         }
-        if must_restart && let Err(failure) = confirm(args, &service, &plan).await {
+        if must_restart && let Err(failure) = confirm(args, &service, &plan, outcome).await {
             // If this run wrote nothing, the likely cause is what the run before it wrote, so that
             // is undone.
             let earlier_to_undo = usize::from(plan.steps.is_empty() && is_pending);
             roll_back(&root, &mut journal, earlier - earlier_to_undo)?;
-            return Err(service.recover(&failure).await);
+            return Err(service.recover(&failure, outcome).await);
         }
     }
     outcome.changes = plan.net_changes.clone();
     describe(args, &plan, &shim, outcome);
+    for risk in risks::of(&node, &root, &plan, &shim.path) {
+        outcome.warn("install-risk", risk.message, risk.remedy);
+    }
 
     let name = &args.handler;
     if !root.is_live() {
@@ -96,7 +99,8 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
     } else if must_restart {
         outcome.say(SERVED, Status::Skip, format!("would restart {}", service.unit));
     } else if waits_for_boot {
-        let (message, remedy) = ("nodeadm reads the new file only at boot", "reboot the node");
+        let (message, remedy) =
+            (format!("{} reads the new file only at boot", node.layout.name), "reboot the node");
         if args.restart {
             return Err(refusal(message, remedy));
         }
@@ -128,10 +132,16 @@ fn is_stale(args: &Args, node: &Node, plan: &InstallPlan) -> bool {
         || !restart::agree(&api.handlers, &config.handlers, &args.handler)
 }
 
-async fn confirm(args: &Args, service: &ContainerdService, plan: &InstallPlan) -> Result<()> {
+async fn confirm(
+    args: &Args,
+    service: &ContainerdService,
+    plan: &InstallPlan,
+    outcome: &mut Outcome,
+) -> Result<()> {
     let setup = plan.next.configured().context("the new files cannot be read")?;
-    let api =
-        service.restart(|served| restart::agree(served, setup.handlers, &args.handler)).await?;
+    let api = service
+        .restart(|served| restart::agree(served, setup.handlers, &args.handler), outcome)
+        .await?;
     match api.reported_driver.zip(setup.reported_driver) {
         Some((now, wanted)) if now != wanted => {
             bail!("containerd now tells the kubelet to use {now}")
@@ -164,7 +174,7 @@ fn describe(args: &Args, plan: &InstallPlan, shim: &Shim, outcome: &mut Outcome)
         Some(source) => {
             let verb =
                 if plan.steps.is_empty() { "is already" } else { &format!("{would}written") };
-            format!("(a copy of {source:?}) {verb} in {}", plan.destination.path.display())
+            format!("(a copy of {source:?}) {verb} in {}", plan.destination.file.path.display())
         }
     };
     outcome.conclude(ID, format!("handler {name:?} {state}; default {default:?}, mode {mode}"));

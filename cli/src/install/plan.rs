@@ -5,12 +5,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cgward_host::config::CONFIG_PATH;
-use cgward_node::containerd::{Config, Handler, Handlers, handler_keys};
+use cgward_node::containerd::{CRI_V2, Config, Handler, Handlers, handler_keys};
+use cgward_node::layout::Syntax;
+use cgward_node::runtime::Runtime;
 use cgward_node::{Node, Root, Version};
 use cgward_policy::config::Mode;
 
 use super::args::Args;
-use super::destination::{self, Addition, Destination, FileFormat, is_generated};
+use super::destination::{self, Addition, Destination, is_generated};
 use super::handler::{self, NewHandler};
 use super::outcome::refusal;
 use super::removal;
@@ -56,12 +58,18 @@ pub fn plan(
     records: &[Record],
     shim: &Path,
 ) -> Result<InstallPlan> {
+    if let Runtime::Other { name, source } = &node.runtime {
+        let message = format!(
+            "the kubelet uses {name} ({source}), so no pod could use a handler of containerd"
+        );
+        return Err(refusal(message, "point the kubelet at containerd first"));
+    }
     let name = args.handler.as_str();
     let mut without = root.clone();
     removal::remove(node, &mut without, records, &[name])?;
     let own = node.reread(&without).containerd.config.ok().and_then(|config| {
         let origin = config.handlers.get(name)?.origin.clone();
-        origin.filter(|origin| !is_generated(node, root, &origin.path))
+        origin.filter(|origin| !is_generated(node, &origin.path))
     });
     let was_made_default =
         own.is_none() && removal::restore_default(node, &mut without, records, &[name])?;
@@ -69,7 +77,15 @@ pub fn plan(
         remove_from_generated(node, &mut without, name)?;
     }
     let base = node.reread(&without);
-    let config = base.containerd.require_config()?;
+    let config = base.containerd.require_config().map_err(|problem| {
+        let is_pending =
+            is_generated(node, &problem.origin.path) && !root.exists(&problem.origin.path);
+        if is_pending {
+            refusal(problem.to_string(), "install on the started node")
+        } else {
+            problem.into()
+        }
+    })?;
     handler::ensure_can_add(&base, config, name)?;
     let is_default = args.set_as_default || was_made_default;
     let default = if is_default { name } else { &config.handlers.default };
@@ -92,7 +108,7 @@ pub fn plan(
         }
     }
     let mut tried: Vec<_> =
-        destinations.iter().map(|each| each.path.display().to_string()).collect();
+        destinations.iter().map(|each| each.file.path.display().to_string()).collect();
     tried.dedup();
     let (wish, remedy) = if args.set_as_default {
         (" as the default", "leave out --set-as-default, and set default_runtime_name by hand")
@@ -112,7 +128,7 @@ fn remove_from_generated(node: &Node, root: &mut Root, name: &str) -> Result<()>
         return Ok(());
     }
     for path in node.containerd.files() {
-        if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, root, path)) {
+        if let Some(text) = root.read_text(path)?.filter(|_| is_generated(node, path)) {
             let without = removal::without_handler(&text, name);
             let without = without.and_then(|text| removal::without_default(&text, name));
             root.stage_text(path, without.unwrap_or(text))?;
@@ -129,8 +145,11 @@ impl Planner<'_> {
         ours: Option<&NewHandler>,
     ) -> Result<Option<InstallPlan>> {
         let name = self.args.handler.as_str();
-        let tables = ours.map(|ours| ours.text(plugin));
-        let addition = Addition { plugin, name, tables, as_default: self.args.set_as_default };
+        let addition_under = |plugin| {
+            let tables = ours.map(|ours| ours.text(plugin));
+            Addition { plugin, name, tables, as_default: self.args.set_as_default }
+        };
+        let addition = addition_under(destination.file.plugin.unwrap_or(plugin));
         let mut steps = Vec::new();
         let mut done = self.root.clone();
         let mut step = |purpose: Purpose, next: &Root| {
@@ -153,16 +172,16 @@ impl Planner<'_> {
         }
         removal::remove(self.node, &mut staged, self.records, &[name])?;
         if ours.is_some() || addition.as_default {
-            let text = staged.read_text(&destination.path)?.unwrap_or_default();
+            let text = staged.read_text(&destination.file.path)?.unwrap_or_default();
             let Some(text) = destination.with(&text, &addition) else { return Ok(None) };
-            staged.stage_text(&destination.path, text)?;
+            staged.stage_text(&destination.file.path, text)?;
         }
         step(Purpose::Handler(name.to_owned()), &staged)?;
 
         if let Some(rendered) = destination.rendered.as_ref().filter(|_| ours.is_some()) {
             remove_from_generated(self.node, &mut staged, name)?;
             let text = staged.read_text(rendered)?.unwrap_or_default();
-            let Some(text) = destination.predict_rendered(&text, &addition) else {
+            let Some(text) = destination.predict_rendered(&text, &addition_under(plugin)) else {
                 return Ok(None);
             };
             staged.stage_text(rendered, text)?;
@@ -209,8 +228,13 @@ impl Planner<'_> {
         destination: &Destination,
         plugin: &str,
     ) -> Result<()> {
-        let mut text =
-            root.read_text(&destination.path)?.unwrap_or_else(|| destination.initial_text.clone());
+        let initial_text = &destination.file.initial_text;
+        let is_blank =
+            |text: &str| destination.rendered.is_none() && toml::meaning(text) == toml::meaning("");
+        let mut text = match root.read_text(&destination.file.path)? {
+            Some(text) if is_blank(&text) && plugin == CRI_V2 => toml::append(&text, initial_text),
+            text => text.unwrap_or_else(|| initial_text.clone()),
+        };
         let built_in = self.config.handlers.get("runc").filter(|runc| runc.origin.is_none());
         if let Some(runc) = built_in.and_then(|runc| runc.settings.as_object())
             && self.base.containerd.version < Version(2, 0, 0)
@@ -221,8 +245,8 @@ impl Planner<'_> {
             let lines = format!("{}: {why}.\n{}", toml::MARK, toml::table_text(&keys, runc));
             text = toml::add_table(&text, &keys, &lines).unwrap_or(text);
         }
-        if destination.file_format != FileFormat::NodeConfig && !text.is_empty() {
-            root.stage_text(&destination.path, text)?;
+        if !matches!(destination.file.syntax, Syntax::InYaml { .. }) && !text.is_empty() {
+            root.stage_text(&destination.file.path, text)?;
         }
         Ok(())
     }
@@ -235,6 +259,7 @@ impl Planner<'_> {
         let may_report = containerd.reports_a_driver() || containerd.is_version_assumed;
         after.get(name).is_some_and(|found| ours.is_none_or(|ours| ours.matches(found)))
             && after.default == self.default
+            && !next.handlers_depend_on_version
             && others(after, &[name]) == others(before, &[name])
             && (!may_report || next.driver_reported_for(after) == next.driver_reported_for(before))
     }

@@ -18,9 +18,9 @@ fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
     let mut paths = BTreeSet::from([node.containerd.config_path.clone()]);
     if let Ok(config) = &node.containerd.config {
         let places = destination::candidates(node, root, config, name).unwrap_or_default();
-        paths.extend(config.files.iter().cloned().chain(places.into_iter().map(|p| p.path)));
+        paths.extend(config.files.iter().cloned().chain(places.into_iter().map(|p| p.file.path)));
     }
-    paths.retain(|path| !is_generated(node, root, path));
+    paths.retain(|path| !is_generated(node, path));
     paths
 }
 

@@ -1,5 +1,6 @@
 //! Makes containerd load its files, and reads back what it serves.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,16 +8,17 @@ use anyhow::{Result, anyhow, bail};
 use cgward_host::bus::{Bus, Object};
 use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
 use cgward_node::containerd::Handlers;
-use cgward_node::layout::ConfigSource;
 use cgward_node::live::{Api, ApiError};
-use cgward_node::{Node, Root, Version, socket};
+use cgward_node::{Node, Version, socket};
+use cgward_policy::finding::{Finding, Status, Subject};
 use tokio::time::{Instant, sleep};
 
 use super::destination::is_generated;
-use super::outcome::refusal;
+use super::outcome::{Outcome, refusal};
 use crate::fix::steps;
 use crate::options::Global;
 
+const LOST: &str = "container-lost";
 /// containerd reconnects to every shim before its CRI answers.
 const SERVE_DEADLINE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(250);
@@ -25,26 +27,29 @@ pub struct ContainerdService {
     pub unit: String,
     socket: PathBuf,
     version: Version,
-    /// k0s watches its drop-ins, and restarts containerd itself.
+    /// Whether the distribution watches the files, and restarts containerd itself.
     restarts_itself: bool,
+    /// The containers that ran before, by id.
+    containers: BTreeMap<String, Subject>,
 }
 
 impl ContainerdService {
-    pub fn of(node: &Node, root: &Root, global: &Global) -> Self {
+    pub fn of(node: &Node, global: &Global) -> Self {
         let containerd = &node.containerd;
         Self {
             unit: containerd.launch.unit.clone(),
-            socket: global.address.clone().unwrap_or_else(|| containerd.socket(node.layout)),
+            socket: global.address.clone().unwrap_or_else(|| containerd.socket()),
             version: containerd.version,
-            restarts_itself: node.layout.containerd_config_source == ConfigSource::K0sDropIns
-                && is_generated(node, root, &containerd.config_path),
+            containers: node.api().map(|api| api.containers.clone()).unwrap_or_default(),
+            restarts_itself: node.layout.restarts_containerd
+                && is_generated(node, &containerd.config_path),
         }
     }
 
     /// The advice for an operator who did not give `--restart`.
     pub fn remedy(&self) -> String {
         match self.restarts_itself {
-            true => "none: k0s restarts containerd by itself".to_owned(),
+            true => "none: the distribution restarts containerd by itself".to_owned(),
             false => format!("repeat this with --restart, or `systemctl restart {}`", self.unit),
         }
     }
@@ -76,8 +81,28 @@ impl ContainerdService {
         Ok(())
     }
 
-    /// Restarts containerd, and waits until it serves the wanted handlers.
-    pub async fn restart(&self, is_wanted: impl Fn(&Handlers) -> bool) -> Result<Api> {
+    /// Restarts containerd, waits until it serves the wanted handlers, and names each container that
+    /// no longer runs.
+    pub async fn restart(
+        &self,
+        is_wanted: impl Fn(&Handlers) -> bool,
+        outcome: &mut Outcome,
+    ) -> Result<Api> {
+        let api = self.restart_and_wait(is_wanted).await?;
+        outcome.findings.retain(|finding| finding.id != LOST);
+        for (id, subject) in
+            self.containers.iter().filter(|(id, _)| !api.containers.contains_key(*id))
+        {
+            let message = format!("ran before {} restarted, and no longer does", self.unit);
+            let lost = Finding::new(LOST, Status::Warn, message).with_subject(subject.clone());
+            outcome.findings.push(
+                lost.with_remedy(format!("unless it was due to end, see `crictl inspect {id}`")),
+            );
+        }
+        Ok(api)
+    }
+
+    async fn restart_and_wait(&self, is_wanted: impl Fn(&Handlers) -> bool) -> Result<Api> {
         if !self.restarts_itself {
             // After a few failed starts systemd refuses the next, which may be the rollback.
             let _ = reset_failed(&self.unit).await;
@@ -105,9 +130,9 @@ impl ContainerdService {
 
     /// Restarts containerd after its files were rolled back. Returns the error that reports both
     /// events.
-    pub async fn recover(&self, failure: &anyhow::Error) -> anyhow::Error {
+    pub async fn recover(&self, failure: &anyhow::Error, outcome: &mut Outcome) -> anyhow::Error {
         let message = format!("{failure:#}. The files were rolled back");
-        match self.restart(|_| true).await {
+        match self.restart(|_| true, outcome).await {
             Ok(_) => refusal(
                 message + ", and containerd is up again",
                 "fix the cause, and run this again",

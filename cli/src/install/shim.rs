@@ -9,6 +9,8 @@ use cgward_host::files::{Persistence, write_atomic};
 use cgward_node::containerd::OUR_SHIM;
 use cgward_node::root::{Root, file_name};
 use cgward_node::{Node, Version};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 
 use super::handler::honours_runtime_path;
 use super::outcome::refusal;
@@ -70,6 +72,11 @@ impl Shim {
                 message,
                 format!("replace it, or keep it with --shim {USUAL_PATH}"),
             ));
+        }
+        let directory = usual.ancestors().find(|path| path.is_dir()).unwrap_or(usual);
+        if access(directory, AccessFlags::W_OK) == Err(Errno::EROFS) {
+            let remedy = "put both programs where only root can write, such as /opt/bin, and run that cgward";
+            return Err(refusal(format!("{} is read-only", directory.display()), remedy));
         }
         Ok(Self { path: usual.to_owned(), copy_of: Some(beside) })
     }

@@ -5,11 +5,12 @@ use cgward_node::containerd::Handlers;
 use cgward_node::{Node, Root};
 use cgward_policy::finding::Status;
 
-use super::destination::{EKS_DIRECTORY, is_generated};
+use super::destination::{self, is_generated};
 use super::outcome::{Outcome, SERVED, refusal};
 use super::plan::others;
 use super::restart::ContainerdService;
 use super::{handler, removal, shim, users, validate};
+use crate::doctor::findings::count;
 use crate::edit::{Change, Journal, Purpose, Record, write_all};
 use crate::exit::Exit;
 use crate::options::{Global, Target};
@@ -68,16 +69,17 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     let (staged, undone) = plan(&node, &root, &records, &names, is_last)?;
     let next = node.reread(&staged);
     let changes = Change::meaningful(&root, &staged)?;
-    let service = ContainerdService::of(&node, &root, global);
+    let service = ContainerdService::of(&node, global);
     let mut served = node.api().map(|api| api.handlers.clone());
     // After an earlier run without `--restart`, the handler is in no file, but containerd still
     // serves it.
     let is_gone = |served: &Handlers| {
         let mut ours = served.all.iter().filter(|h| h.is_ours() && is_wanted(&h.name.as_str()));
-        ours.all(|ours| stays(&next, &staged, &names, &ours.name, served))
+        ours.all(|ours| stays(&next, &names, &ours.name, served))
     };
     let is_stale = served.as_ref().map_or(!changes.is_empty(), |served| !is_gone(served));
-    let waits_for_boot = changes.iter().any(|change| change.path.starts_with(EKS_DIRECTORY));
+    let waits_for_boot =
+        changes.iter().any(|change| destination::is_read_at_boot(&node, &root, &change.path));
     let must_restart = args.restart && is_stale && !waits_for_boot;
     // A configuration that was already broken is not validated, so that our part of it can still be
     // removed.
@@ -92,12 +94,12 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
     if !args.dry_run {
         write_all(&root, &changes)?;
         if must_restart {
-            match service.restart(is_gone).await {
+            match service.restart(is_gone, outcome).await {
                 Ok(api) => served = Some(api.handlers),
                 Err(failure) => {
                     let back: Vec<_> = changes.iter().rev().map(Change::reversed).collect();
                     write_all(&root, &back)?;
-                    return Err(service.recover(&failure).await);
+                    return Err(service.recover(&failure, outcome).await);
                 }
             }
         }
@@ -125,6 +127,17 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
         let remedy = if waits_for_boot { "reboot the node".to_owned() } else { service.remedy() };
         outcome.warn(SERVED, "containerd has yet to load the change", remedy);
     }
+    let counts = names.iter().filter_map(|&name| Some((name, *node.api()?.pods.get(name)?)));
+    for (name, pods) in counts {
+        let when = if must_restart && !args.dry_run {
+            "can"
+        } else {
+            "will, once containerd restarts, be able to"
+        };
+        let message =
+            format!("{} under handler {name:?} {when} start no new container", count(pods, "pod"));
+        outcome.warn("pods-stranded", message, "recreate them without the RuntimeClass");
+    }
     if is_last {
         outcome.findings.extend(users);
     }
@@ -133,13 +146,12 @@ async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Resul
 
 /// Whether a handler that containerd serves should stay: the files still define it, and agree with
 /// containerd on whether it is the default.
-fn stays(next: &Node, staged: &Root, removed: &[&str], name: &str, served: &Handlers) -> bool {
+fn stays(next: &Node, removed: &[&str], name: &str, served: &Handlers) -> bool {
     let Some(written) = next.configured().map(|setup| setup.handlers) else { return false };
     let origin = written.get(name).and_then(|handler| handler.origin.as_ref());
     // A generated file keeps what we removed until it is rendered again.
-    origin.is_some_and(|origin| {
-        !(removed.contains(&name) && is_generated(next, staged, &origin.path))
-    }) && (served.default != name || written.default == name)
+    origin.is_some_and(|origin| !(removed.contains(&name) && is_generated(next, &origin.path)))
+        && (served.default != name || written.default == name)
 }
 
 /// Stages the files without the handlers. Also returns the records that are then fully undone.

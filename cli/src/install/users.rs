@@ -19,7 +19,7 @@ const ID: &str = "shim-in-use";
 pub fn of_shim(node: &Node, root: &Root, served: Option<&Handlers>) -> Vec<Finding> {
     let warning = |message: String| Finding::new(ID, Status::Warn, message);
     let mut findings = Vec::new();
-    let bundles = node.containerd.bundles(node.layout).with_file_name("*").join("*");
+    let bundles = node.containerd.bundles().with_file_name("*").join("*");
     match root.glob(&bundles) {
         Err(problem) => findings.push(warning(problem.to_string()).with_remedy(problem.remedy)),
         Ok(bundles) => {
@@ -33,7 +33,7 @@ pub fn of_shim(node: &Node, root: &Root, served: Option<&Handlers>) -> Vec<Findi
     }
 
     let written = node.containerd.written_handlers().iter();
-    let is_source = |h: &&Handler| h.origin.iter().any(|o| !is_generated(node, root, &o.path));
+    let is_source = |h: &&Handler| h.origin.iter().any(|o| !is_generated(node, &o.path));
     let written: Vec<&Handler> = written.filter(|h| h.is_ours()).filter(is_source).collect();
     for handler in &written {
         let place = handler.origin.as_ref().map(ToString::to_string).unwrap_or_default();

@@ -2,28 +2,19 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cgward_node::containerd::{CRI_PLUGINS, handler_keys};
-use cgward_node::{Node, Process, Root};
+use cgward_node::containerd::{CRI_PLUGINS, dump, handler_keys};
+use cgward_node::{Node, Root};
 
 use super::outcome::refusal;
 use crate::edit::toml;
-
-const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Fails unless containerd loads the files of `next`, and finds in them the handler named.
 pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) -> Result<()> {
     let containerd = &next.containerd;
     let config = containerd.require_config()?;
-    // A restart runs the program that is on disk, which may be newer than the running one.
-    let started_as = containerd.launch.arguments.first().map_or("containerd", String::as_str);
-    let program = containerd.locate(&Root::live(), Path::new(started_as));
-    let program = program.or_else(|| containerd.launch.process.as_ref().and_then(Process::program));
-    let program = program.ok_or_else(|| {
+    let program = containerd.program().ok_or_else(|| {
         refusal("containerd neither runs nor is installed", "install it first, or use --sysroot")
     })?;
     if config.files.is_empty() {
@@ -45,28 +36,20 @@ pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) 
         }
         fs::write(copy(index), text).context("cannot write a temporary file")?;
     }
-    let mut command = tokio::process::Command::new(&program);
-    command.arg0("containerd").arg("--config").arg(copy(0)).args(["config", "dump"]);
-    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
-    let output = tokio::time::timeout(DEADLINE, output).await;
-    let output = output.context("`containerd config dump` gave no answer in 60 s")?;
-    let output = output.with_context(|| format!("cannot run {}", program.display()))?;
-
     let remedy = "nothing was changed; check the present files with `containerd config dump`";
-    if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        let mut said = said.trim().lines().last().unwrap_or_default().to_owned();
+    let dump = dump(&program, &copy(0)).await?.map_err(|mut said| {
         for (index, path) in config.files.iter().enumerate() {
             said = said.replace(&*copy(index).to_string_lossy(), &path.to_string_lossy());
         }
         // containerd may give a line without its file.
         let files: Vec<_> = config.files.iter().map(|path| path.to_string_lossy()).collect();
-        let message =
-            format!("containerd rejects the configuration in {}: {said}", files.join(", "));
-        return Err(refusal(message, remedy));
-    }
+        refusal(
+            format!("containerd rejects the configuration in {}: {said}", files.join(", ")),
+            remedy,
+        )
+    })?;
     let Some(handler) = handler.and_then(|name| config.handlers.get(name)) else { return Ok(()) };
-    let dump = toml::meaning(&String::from_utf8_lossy(&output.stdout)).unwrap_or_default();
+    let dump = toml::meaning(&dump).unwrap_or_default();
     let mut tables =
         CRI_PLUGINS.iter().filter_map(|p| toml::at(&dump, &handler_keys(p, &handler.name)));
     let agrees = |table: &serde_json::Value| {

@@ -10,7 +10,8 @@ imagePullSecrets: []
 
 # The name of the containerd handler, and of its RuntimeClass.
 handler: cgward
-# The handler of the chart's own pods, which must run even if cgward's does not.
+# The handler of the chart's own pods, which must run even if cgward's does not. While this is runc
+# and install.setAsDefault is off, they use each node's default handler instead.
 stockHandler: runc
 
 install:

@@ -97,7 +97,13 @@ impl ContainerGuard {
         let journal = self.journal.clone();
         let listener: Listener =
             Arc::new(move |limit, event| journal.note_write_back(limit, event));
-        self.write_back.start(WriteBackSet::new(&*self.host, target, limits.collect(), &listener)?)
+        self.write_back.start(WriteBackSet::new(
+            &*self.host,
+            &self.journal.subject,
+            target,
+            limits.collect(),
+            &listener,
+        )?)
     }
 }
 

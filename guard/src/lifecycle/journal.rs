@@ -23,7 +23,7 @@ pub struct Journal {
     host: Arc<dyn Host>,
     pub id: String,
     pub bundle: PathBuf,
-    subject: Subject,
+    pub subject: Subject,
     /// Hashes of the latest notes.
     written: Mutex<Vec<u64>>,
 }

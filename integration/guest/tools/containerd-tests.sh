@@ -33,7 +33,7 @@ lab-import-image . "{$path,\"Cmd\":[\"pause\"]}" lab.test/pause:1 $pauses
 cd /lab/containerd-tests
 echo 'pause = "lab.test/pause:1"' >images.toml
 ln -s "$PWD/runc-fp" /usr/local/bin/
-ln -s /usr/bin/containerd-shim-runc-v2 .
+ln -s /usr/bin/containerd /usr/bin/containerd-shim-runc-v2 .
 
 # Without these two, and without the NRI socket below, some tests skip themselves.
 swapon /swap

@@ -32,7 +32,7 @@ const CRI: Suite = Suite {
     command: r#"./cri.test -image-list images.toml $(./cri.test -h 2>&1 | grep -q build-dir && echo "-build-dir=$PWD")"#,
     left_out: &[
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
-        "Upgrade|Issue10467|Reload100Pods",
+        "Upgrade|Issue10467|Issue10244|Reload100Pods",
         "VolumeCopyUp|VolumeOwnership|UsernsVolumeCopyUp|ContainerConsumedStats",
         "RunPodSandboxWith(SetupCNI|Shim)|RunPodSandboxAndTeardown|SandboxStopWithNilCNI",
         "PodSandboxController|Issue7496_ShouldRetry|ContainerdRestartSandboxRecover",

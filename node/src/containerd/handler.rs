@@ -28,6 +28,8 @@ pub struct Handler {
     pub binary_name: Option<String>,
     /// The driver that its options select. It is meaningful only if [`Self::has_driver`].
     pub driver: Driver,
+    /// For gVisor: the driver that runsc's own file selects, and where. `None` if that is not known.
+    pub runsc: Option<(Driver, Origin)>,
     /// Where `SystemdCgroup` is set, and where the handler is defined.
     pub driver_origin: Option<Origin>,
     pub origin: Option<Origin>,
@@ -71,6 +73,13 @@ impl Handler {
     /// Whether it takes runc's options, `SystemdCgroup` among them.
     pub fn is_runc(&self) -> bool {
         matches!(self.runtime_type.as_str(), RUNC_TYPE | "io.containerd.runc.v1")
+    }
+
+    /// Whether it names a shim that this containerd no longer has.
+    pub fn has_removed_type(&self, containerd: Version) -> bool {
+        let is_removed = self.runtime_type == "io.containerd.runtime.v1.linux"
+            || (self.runtime_type == "io.containerd.runc.v1" && self.runtime_path.is_none());
+        is_removed && containerd >= Version(2, 0, 0)
     }
 
     /// The OCI runtime that its shim executes.

@@ -1,27 +1,42 @@
 //! containerd: how it is started, and what its files say.
 
 mod config;
+mod dump;
+mod files;
 mod handler;
 mod merge;
 mod read_handler;
+mod runsc;
+mod schema;
+mod service;
+mod syntax;
 mod traced_toml;
+mod unread;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cgward_policy::finding::Status;
+
 use crate::launch::Launch;
-use crate::layout::Layout;
+use crate::layout::{ContainerdLayout, Layout};
 use crate::process::Process;
 use crate::root::Root;
-use crate::source::FileProblem;
+use crate::source::{FileProblem, Origin};
 use crate::version::Version;
-pub use config::{CRI_PLUGINS, Config};
+pub use config::Config;
+pub use dump::{Dump, dump};
 pub use handler::{
     DRIVER_OPTION, Handler, Handlers, OUR_SHIM, RUNC_TYPE, default_handler_keys, handler_keys,
     ignores_runtime_path,
 };
+pub use merge::{CRI_PLUGINS, CRI_V1, CRI_V2, CRI_V3, Cause};
 pub use read_handler::is_same_option;
+pub use service::Service;
+pub(crate) use traced_toml::TracedToml;
+pub use unread::UnreadFile;
 
+/// One series for each way of reading files.
+const SERIES: [Version; 3] = [Version::series(1, 7), Version::series(2, 0), Version::series(2, 3)];
 const SEARCH_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
@@ -33,47 +48,72 @@ pub struct Containerd {
     pub is_version_assumed: bool,
     pub config_path: PathBuf,
     pub config: Result<Config, FileProblem>,
-    /// Handlers in drop-in directories beside the root file that nothing imports.
-    pub unimported: Vec<Handler>,
+    /// Whether `containerd config dump` should show the fault in `config` too.
+    pub expects_refusal: bool,
+    /// What holds where its command line and its files say nothing.
+    pub home: ContainerdLayout,
 }
 
 impl Containerd {
-    /// The node's containerd, not Docker's private one or another distribution's.
-    pub fn process<'a>(daemons: &'a [Process], layout: &Layout) -> Option<&'a Process> {
-        let is_containerd =
-            |daemon: &&Process| daemon.name() == "containerd" && !daemon.mentions("docker");
-        let mut candidates = daemons.iter().filter(is_containerd);
-        candidates.clone().find(|daemon| layout.owns(daemon)).or_else(|| candidates.next())
-    }
-
     pub fn read(
         root: &Root,
         layout: &Layout,
+        home: ContainerdLayout,
         process: Option<&Process>,
         version: Option<Version>,
     ) -> Self {
-        let found = Launch::find(root, process, layout.containerd_units);
-        let mut launch = found.clone().unwrap_or_default();
-        if !launch.runs("containerd") {
-            launch.arguments.clear();
-        }
+        let units: Vec<&str> = home.units.iter().map(String::as_str).collect();
+        let service = Launch::find(root, process, &units);
+        let found = service.clone().and_then(|launch| match launch.arguments.is_empty() {
+            false if launch.runs("containerd") => Ok(launch),
+            false if !home.is_bundled => launch.behind_wrapper(root, "containerd"),
+            _ => Ok(Launch { arguments: Vec::new(), ..launch }),
+        });
+        let unknown = || Launch { arguments: Vec::new(), ..service.unwrap_or_default() };
+        let launch = found.clone().unwrap_or_else(|_| unknown());
         let named = launch.path(&["config", "c"]);
-        let config_path = named.clone().unwrap_or_else(|| layout.containerd_config.into());
+        let config_path = named.clone().unwrap_or_else(|| home.config.clone());
         let is_version_assumed = version.is_none();
         let version = version.unwrap_or_else(|| config::oldest_reader(root, &config_path));
 
-        let config = found.and_then(|_| Config::read(root, &config_path, version));
-        let config = match config {
-            Ok(config) if config.files.is_empty() && named.is_some() => {
-                Err(FileProblem::missing(&config_path, "--config"))
+        let loaded = found.map(|_| Config::load(root, &config_path, version));
+        // The dump passes over a file that is missing, but the daemon does not.
+        let expects_refusal = matches!(&loaded, Ok(Err(problem))
+            if problem.status == Status::Fail && root.exists(&problem.origin.path));
+        let config = loaded.flatten().and_then(|config| match config.files.is_empty() {
+            true if named.is_some() || layout.generator_of(&config_path).is_some() => {
+                Err(root.missing(&config_path, "--config"))
             }
-            Err(problem) => Err(excuse_if_generated(root, layout, problem)),
-            config => config,
+            _ => config.with_working_cri(),
+        });
+        let config = config.map_err(|problem| excuse_if_generated(root, layout, problem));
+        Self { launch, version, is_version_assumed, config_path, config, expects_refusal, home }
+    }
+
+    /// The same daemon, with its files read again as this version would read them.
+    pub fn reread(&self, root: &Root, layout: &Layout, version: Option<Version>) -> Self {
+        Self::read(root, layout, self.home.clone(), self.launch.process.as_ref(), version)
+    }
+
+    /// Whether its version is unknown, and a later one would get other handlers from its files.
+    pub fn depends_on_version(&self, root: &Root) -> bool {
+        let Some(assumed) = self.config.as_ref().ok().filter(|_| self.is_version_assumed) else {
+            return false;
         };
-        let unimported = config
-            .as_ref()
-            .map_or(Vec::new(), |config| unimported(root, &config_path, config, version));
-        Self { launch, version, is_version_assumed, config_path, config, unimported }
+        let lacks = |these: &Handlers, those: &Handlers| {
+            let mut written = those.all.iter().filter(|handler| handler.origin.is_some());
+            written
+                .any(|it| these.get(&it.name).is_none_or(|same| same.behaviour() != it.behaviour()))
+        };
+        let later = SERIES.into_iter().filter(|&series| series > self.version);
+        // A release that refuses the files cannot be the one that a working node has.
+        let mut readings =
+            later.filter_map(|series| Config::read(root, &self.config_path, series).ok());
+        readings.any(|Config { handlers, .. }| {
+            handlers.default != assumed.handlers.default
+                || lacks(&handlers, &assumed.handlers)
+                || lacks(&assumed.handlers, &handlers)
+        })
     }
 
     /// The configuration, for a caller that cannot go on without it.
@@ -91,16 +131,16 @@ impl Containerd {
         self.config.as_ref().map_or(&[], |config| &config.files)
     }
 
-    pub fn socket(&self, layout: &Layout) -> PathBuf {
+    pub fn socket(&self) -> PathBuf {
         let configured = || self.config.as_ref().ok()?.address.clone();
-        self.launch.path(&["address", "a"]).or_else(configured).unwrap_or(layout.socket.into())
+        self.launch.path(&["address", "a"]).or_else(configured).unwrap_or(self.home.socket.clone())
     }
 
     /// The directory that holds a bundle for each task of Kubernetes.
-    pub fn bundles(&self, layout: &Layout) -> PathBuf {
+    pub fn bundles(&self) -> PathBuf {
         let configured = || self.config.as_ref().ok()?.state.clone();
         let state = self.launch.path(&["state"]).or_else(configured);
-        state.unwrap_or(layout.state.into()).join("io.containerd.runtime.v2.task/k8s.io")
+        state.unwrap_or(self.home.state.clone()).join("io.containerd.runtime.v2.task/k8s.io")
     }
 
     /// Finds a shim or a runtime as containerd would.
@@ -132,12 +172,5 @@ fn excuse_if_generated(root: &Root, layout: &Layout, problem: FileProblem) -> Fi
         return problem;
     }
     let message = format!("does not exist until {} has started", layout.name);
-    FileProblem { message, remedy: "run on the started node".into(), is_fault: false, ..problem }
-}
-
-fn unimported(root: &Root, path: &Path, config: &Config, version: Version) -> Vec<Handler> {
-    let nearby = root.glob(&path.with_file_name("conf*.d/*.toml")).unwrap_or_default();
-    let read: BTreeSet<&PathBuf> = config.files.iter().collect();
-    let unread = nearby.iter().filter(|path| !read.contains(path));
-    unread.flat_map(|path| config::declared_in(root, path, version)).collect()
+    FileProblem::unknown(Origin::file(problem.origin.path), message, "run on the started node")
 }

@@ -7,6 +7,8 @@ use cgward_policy::Driver;
 use serde_json::Value;
 
 use super::handler::{DRIVER_OPTION, Handler, Handlers, ignores_runtime_path};
+use super::runsc;
+use super::schema::is_spelling_of;
 use super::traced_toml::TracedToml;
 use crate::root::Root;
 use crate::source::{FileProblem, Origin};
@@ -31,6 +33,7 @@ impl Handler {
             options_file: None,
             options_problem: None,
             binary_name: None,
+            runsc: None,
             driver: Driver::Cgroupfs,
             driver_origin: None,
             origin: table.origin.clone(),
@@ -43,13 +46,15 @@ impl Handler {
             read_table(&mut handler, table, containerd);
         } else {
             handler.take_options(|name| option(table, name, containerd));
+            let driver = option(table, DRIVER_OPTION, containerd).filter(|_| handler.is_runc());
+            handler.options_problem = require_switch(driver).err();
         }
         handler
     }
 
     fn take_options<'a>(&mut self, option: impl Fn(&str) -> Option<&'a TracedToml>) {
         let driver = option(DRIVER_OPTION);
-        let is_systemd = driver.is_some_and(|option| option.value == Some(Value::Bool(true)));
+        let is_systemd = driver.is_some_and(TracedToml::is_true);
         self.driver = Driver::from_systemd_cgroup(is_systemd);
         self.driver_origin = driver.and_then(|option| option.origin.clone());
         self.binary_name = option(BINARY_OPTION).and_then(|name| name.text(&[])).map(str::to_owned);
@@ -71,29 +76,21 @@ impl Handlers {
     /// running containerd's handlers follow what is on disk.
     #[must_use]
     pub fn with_options_files(mut self, root: &Root) -> Self {
-        self.all.iter_mut().for_each(|handler| read_file(handler, root));
+        for handler in &mut self.all {
+            read_file(handler, root);
+            handler.runsc = runsc::driver(handler, root);
+        }
         self
     }
 }
 
 /// Finds an option under any spelling that this containerd's TOML library accepts.
-pub(super) fn option<'a>(
-    table: &'a TracedToml,
-    name: &str,
-    containerd: Version,
-) -> Option<&'a TracedToml> {
+fn option<'a>(table: &'a TracedToml, name: &str, containerd: Version) -> Option<&'a TracedToml> {
     let options = &table.at(&["options"])?.children;
-    if containerd >= Version(2, 0, 0) {
-        return options
-            .iter()
-            .rev()
-            .find(|(key, _)| key.eq_ignore_ascii_case(name))
-            .map(|(_, v)| v);
-    }
-    let (first, rest) = name.split_at(1);
-    let spellings =
-        [name.to_owned(), name.to_lowercase(), name.to_uppercase(), first.to_lowercase() + rest];
-    spellings.iter().find_map(|key| options.get(key))
+    let mut spelled = options.iter().filter(|(key, _)| is_spelling_of(key, name, containerd));
+    // containerd 1 prefers the usual spelling. containerd 2 takes the last, in byte order.
+    let usual = options.get(name).filter(|_| containerd < Version(2, 0, 0));
+    usual.or_else(|| spelled.next_back().map(|(_, value)| value))
 }
 
 fn read_table(handler: &mut Handler, table: &TracedToml, containerd: Version) {
@@ -121,13 +118,14 @@ fn read_file(handler: &mut Handler, root: &Root) {
 
 fn take(handler: &mut Handler, options: &TracedToml) -> Result<(), FileProblem> {
     handler.take_options(|name| find(options, name));
-    let is_flag =
-        |option: &&TracedToml| option.value.as_ref().is_some_and(|value| value.is_boolean());
-    let Some(odd) = find(options, DRIVER_OPTION).filter(|option| !is_flag(option)) else {
-        return Ok(());
-    };
+    require_switch(find(options, DRIVER_OPTION))
+}
+
+fn require_switch(driver: Option<&TracedToml>) -> Result<(), FileProblem> {
+    let is_switch = |option: &&TracedToml| option.value.as_ref().is_some_and(Value::is_boolean);
+    let Some(odd) = driver.filter(|option| !is_switch(option)) else { return Ok(()) };
     let origin = odd.origin.clone().unwrap_or_else(|| Origin::file("options"));
-    let message = format!("{DRIVER_OPTION} is not a boolean, so no pod starts");
+    let message = format!("{DRIVER_OPTION} is not a boolean, so no pod of its handler starts");
     Err(FileProblem::invalid(origin, message, "write true or false, without quotes"))
 }
 

@@ -23,7 +23,7 @@ impl TracedToml {
             let offset = error.span().map_or(0, |span| span.start);
             let message = format!("is not valid TOML: {}", error.message().trim());
             let origin = Origin::offset(path, text.as_bytes(), offset);
-            FileProblem::invalid(origin, message, "correct the syntax")
+            FileProblem::syntax(origin, text, message)
         })?;
         let breaks: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let locate = |offset| Origin::line(path, 1 + breaks.partition_point(|&at| at < offset));
@@ -73,6 +73,34 @@ impl TracedToml {
         self.at(keys)?.value.as_ref()?.as_str().filter(|text| !text.is_empty())
     }
 
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.at(&[key])?.value.as_ref()?.as_u64()
+    }
+
+    pub fn is_true(&self) -> bool {
+        self.value == Some(Value::Bool(true))
+    }
+
+    /// Whether it holds nothing but the values that Go gives to what is not set.
+    pub fn is_zero(&self) -> bool {
+        match &self.value {
+            Some(value) => {
+                *value == false || *value == "" || *value == 0 || *value == Value::Array(vec![])
+            }
+            None => self.children.values().all(Self::is_zero),
+        }
+    }
+
+    /// Every value below this table, with its key.
+    pub fn descendants(&self) -> Vec<(&str, &Self)> {
+        let (mut found, mut pending) = (Vec::new(), vec![self]);
+        while let Some(table) = pending.pop() {
+            found.extend(table.children.iter().map(|(key, child)| (key.as_str(), child)));
+            pending.extend(table.children.values());
+        }
+        found
+    }
+
     pub fn texts(&self, key: &str) -> impl Iterator<Item = &str> {
         let list = self.at(&[key]).and_then(|tree| tree.value.as_ref()?.as_array());
         list.into_iter().flatten().filter_map(Value::as_str)
@@ -88,22 +116,6 @@ impl TracedToml {
         self.origin = other.origin.or(self.origin.take());
         for (key, child) in other.children {
             self.children.entry(key).or_default().overlay(child, depth - 1);
-        }
-    }
-
-    /// Fails if the key is set to a value of a type that containerd refuses.
-    pub fn require(
-        &self,
-        key: &str,
-        kind: &str,
-        is_kind: fn(&Value) -> bool,
-    ) -> Result<(), FileProblem> {
-        match self.at(&[key]).filter(|set| !set.value.as_ref().is_some_and(is_kind)) {
-            Some(odd) => {
-                let message = format!("{key} is of a type that containerd refuses");
-                Err(odd.problem(Path::new(key), message, &format!("make it {kind}")))
-            }
-            None => Ok(()),
         }
     }
 

@@ -27,11 +27,7 @@ pub fn parse(path: &Path, text: &str) -> Result<Fields, FileProblem> {
         serde_saphyr::from_str_with_options(first_document(text), options).map_err(|error| {
             let line = error.location().map(|location| location.line() as usize);
             let message = format!("is not a YAML or JSON mapping: {error}");
-            FileProblem::invalid(
-                Origin { path: path.to_owned(), line },
-                message,
-                "correct the syntax",
-            )
+            FileProblem::syntax(Origin { path: path.to_owned(), line }, text, message)
         })?;
     let fields = parsed.unwrap_or_default().into_iter();
     Ok(fields.map(|(key, field)| (key, (field.value, field.referenced.line() as usize))).collect())

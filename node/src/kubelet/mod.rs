@@ -2,29 +2,46 @@
 
 pub mod document;
 mod duration;
+mod fields;
+pub mod flags;
 mod node_allocatable;
 mod running;
+mod saved_state;
 mod settings;
+mod unread;
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use crate::launch::{Environment, Launch, expand, parse_environment, words};
-use crate::layout::{FlagFiles, Layout};
+use crate::launch::{Launch, parse_environment, words};
+use crate::layout::Layout;
 use crate::process::Process;
 use crate::root::Root;
 use crate::source::FileProblem;
 use crate::version::Version;
+pub use fields::{Fields, Overridden};
+use flags::OddWord;
 pub use node_allocatable::{NodeAllocatable, Reservation};
 pub use running::{Allocations, RunningKubelet, parse_allocations};
-pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings};
+pub use saved_state::SavedState;
+pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings, Stage};
 
 #[derive(Clone, Debug)]
 pub struct Kubelet {
     pub launch: Launch,
     pub version: Option<Version>,
     pub settings: Result<Settings, FileProblem>,
+    /// Where it keeps its state.
+    pub directory: PathBuf,
+}
+
+/// What the kubelet will meet at its next start, beyond its settings.
+#[derive(Clone, Debug)]
+pub struct NextStart {
+    pub odd_words: Vec<OddWord>,
+    /// The files and lines that never reach it.
+    pub unread: Vec<FileProblem>,
+    pub cpu_state: Result<Option<SavedState>, FileProblem>,
+    pub memory_state: Result<Option<SavedState>, FileProblem>,
 }
 
 impl Kubelet {
@@ -44,18 +61,47 @@ impl Kubelet {
 
     /// `None` on a node without a kubelet.
     pub fn read(root: &Root, layout: &Layout, process: Option<&Process>) -> Option<Self> {
-        let launch = Launch::find(root, process, layout.kubelet_units).and_then(|launch| {
-            if launch.runs("kubelet") { Ok(launch) } else { usual_launch(root, layout, launch) }
-        });
-        match launch {
-            Ok(launch) if launch.arguments.is_empty() && process.is_none() => None,
+        let found = Launch::find(root, process, layout.kubelet.units);
+        let (launch, settings) = match found.and_then(|launch| own_launch(root, layout, launch)) {
+            Ok(launch) if launch.arguments.is_empty() && process.is_none() => return None,
             Ok(launch) => {
-                Some(Self { settings: Settings::read(root, &launch), launch, version: None })
+                let settings = Settings::read(root, &launch);
+                (launch, settings)
             }
             Err(problem) => {
-                let launch = Launch { process: process.cloned(), ..Launch::default() };
-                Some(Self { launch, version: None, settings: Err(problem) })
+                (Launch { process: process.cloned(), ..Launch::default() }, Err(problem))
             }
+        };
+        let directory =
+            launch.path(&["root-dir"]).unwrap_or_else(|| layout.kubelet.root_dir.clone());
+        Some(Self { launch, version: None, settings, directory })
+    }
+
+    pub fn next_start(&self, root: &Root, layout: &Layout) -> NextStart {
+        // A running kubelet has the flags that its files held when it started.
+        let written = match &self.launch.process {
+            Some(process)
+                if !layout.bundles_daemons() && process.unit() != Some(&self.launch.unit) =>
+            {
+                None
+            }
+            Some(_) => Launch::of_service(root, &self.launch.unit)
+                .and_then(|it| own_launch(root, layout, it))
+                .ok(),
+            None => Some(self.launch.clone()),
+        };
+        let written = written.unwrap_or_default();
+        let mut unread = written.broken_lines.clone();
+        if let (true, Ok(extra)) = (layout.bundles_daemons(), &layout.kubelet.extra) {
+            unread.extend_from_slice(&extra.ignored_lines);
+        } else if !written.arguments.is_empty() {
+            unread.extend(unread::problems(root, &layout.kubelet, &written));
+        }
+        NextStart {
+            odd_words: flags::odd_words(root, &written),
+            unread,
+            cpu_state: SavedState::read(root, &self.directory, "cpu"),
+            memory_state: SavedState::read(root, &self.directory, "memory"),
         }
     }
 
@@ -70,8 +116,11 @@ impl Kubelet {
 
     /// Whether it asks the runtime which driver to use.
     pub fn asks_runtime(&self, settings: &Settings) -> bool {
-        let gate = settings.gates.get("KubeletCgroupDriverFromCRI");
-        self.is_at_least(28) && gate.copied().unwrap_or(self.is_at_least(31))
+        let is_beta = self.is_at_least(31);
+        let gate = settings
+            .gate("KubeletCgroupDriverFromCRI", if is_beta { Stage::Beta } else { Stage::Alpha });
+        let is_stable = self.version >= Some(Version(1, 34, 0));
+        is_stable || (self.is_at_least(28) && gate.unwrap_or(is_beta))
     }
 
     pub async fn ask_version(&self) -> Option<Version> {
@@ -93,69 +142,37 @@ impl Kubelet {
     }
 }
 
-/// Reconstructs the command line from the distribution's usual files. This is for a kubelet that is
-/// built into another program, started by a script, or has no service.
-fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Launch, FileProblem> {
-    let config = layout.kubelet_configs.iter().find(|path| root.exists(path));
-    let directory = layout.kubelet_config_dir.filter(|path| root.is_dir(path));
-    let mut flags: Vec<String> =
-        config.map(|path| format!("--config={path}")).into_iter().collect();
-    flags.extend(directory.map(|path| format!("--config-dir={path}")));
-    match layout.kubelet_flags {
-        FlagFiles::None => {}
-        FlagFiles::Environment(paths) => {
-            for path in paths {
-                let Some(bytes) = root.read(path)? else { continue };
-                flags.extend(parse_environment(&bytes).iter().flat_map(|(_, value)| words(value)));
-                launch.files.push(path.into());
-            }
-        }
-        FlagFiles::Plain(path) => {
-            flags.extend(snap_flags(&root.read_lossy(path)?.unwrap_or_default()));
-            launch.files.push(path.into());
-        }
-        FlagFiles::Rancher(path) => flags.extend(rancher_flags(root, path, &mut launch)?),
+/// The kubelet's own command line, given that of its process or its service.
+fn own_launch(root: &Root, layout: &Layout, launch: Launch) -> Result<Launch, FileProblem> {
+    if launch.runs("kubelet") {
+        Ok(launch)
+    } else if launch.arguments.is_empty() || layout.bundles_daemons() {
+        usual_launch(root, layout, launch)
+    } else {
+        launch.behind_wrapper(root, "kubelet")
     }
+}
+
+/// Reconstructs the command line from the distribution's usual files. This is for a kubelet that
+/// the distribution's own program starts, or that has no service.
+fn usual_launch(root: &Root, layout: &Layout, mut launch: Launch) -> Result<Launch, FileProblem> {
+    let usual = &layout.kubelet;
+    let config = usual.configs.iter().find(|path| root.exists(path));
+    let directory = usual.config_dir.as_ref().filter(|path| root.is_dir(path));
+    let mut flags = Vec::from_iter(config.map(|path| format!("--config={}", path.display())));
+    flags.extend(directory.map(|path| format!("--config-dir={}", path.display())));
+    for path in usual.flag_files {
+        let Some(bytes) = root.read(path)? else { continue };
+        let variables = parse_environment(&bytes);
+        let lists = variables.iter().filter(|(_, value)| value.trim_start().starts_with('-'));
+        flags.extend(lists.flat_map(|(_, value)| words(value)));
+        launch.files.push(path.into());
+    }
+    let extra = usual.extra.clone()?;
+    flags.extend(extra.words);
+    launch.files.extend(extra.files);
     let is_present = !flags.is_empty() || layout.bundles_daemons();
     launch.arguments = ["kubelet".to_owned()].into_iter().chain(flags).collect();
     launch.arguments.retain(|_| is_present);
     Ok(launch)
-}
-
-fn snap_flags(text: &str) -> Vec<String> {
-    let environment = Environment::from([
-        ("SNAP".to_owned(), "/snap/microk8s/current".to_owned()),
-        ("SNAP_DATA".to_owned(), "/var/snap/microk8s/current".to_owned()),
-        ("SNAP_COMMON".to_owned(), "/var/snap/microk8s/common".to_owned()),
-    ]);
-    let lines = text.lines().filter(|line| !line.trim().starts_with('#'));
-    lines.flat_map(words).flat_map(|word| expand(&word, &environment)).collect()
-}
-
-/// `kubelet-arg` from the configuration files, unless the service's command line has its own.
-fn rancher_flags(
-    root: &Root,
-    config: &str,
-    launch: &mut Launch,
-) -> Result<Vec<String>, FileProblem> {
-    // k3s hides its arguments once it runs, so they are always read from its service.
-    let service = Launch::of_service(root, &launch.unit)?;
-    let mut flags: Vec<String> = Vec::new();
-    let drop_ins = root.glob(Path::new(&format!("{config}.d/*.y*ml")))?;
-    for path in [PathBuf::from(config)].into_iter().chain(drop_ins) {
-        let Some(text) = root.read_text(&path)? else { continue };
-        let fields = document::parse(&path, &text)?;
-        for key in ["kubelet-arg", "kubelet-arg+"] {
-            let Some((value, _)) = fields.get(key) else { continue };
-            if !key.ends_with('+') {
-                flags.clear();
-            }
-            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            flags.extend(items.iter().filter_map(Value::as_str).map(str::to_owned));
-        }
-        launch.files.push(path);
-    }
-    let given: Vec<String> = service.values(&["kubelet-arg"]).map(str::to_owned).collect();
-    let flags = if given.is_empty() { flags } else { given };
-    Ok(flags.iter().map(|flag| format!("--{}", flag.trim_start_matches('-'))).collect())
 }

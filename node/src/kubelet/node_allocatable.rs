@@ -1,11 +1,8 @@
 //! The kubelet's settings that decide the limits of `kubepods`, the reserved cgroups and each pod.
 
-use std::collections::BTreeMap;
-
 use cgward_policy::quantity;
-use serde_json::Value;
 
-use crate::launch::Launch;
+use super::fields::Fields;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeAllocatable {
@@ -29,85 +26,47 @@ pub struct Reservation {
     pub is_compressible_only: bool,
 }
 
-struct Lookup<'a> {
-    field: &'a dyn Fn(&str) -> Option<Value>,
-    launch: &'a Launch,
-}
-
 impl NodeAllocatable {
-    /// `field` looks a key up in the kubelet's files. `None` if a value is not understood.
-    pub(super) fn read(field: &dyn Fn(&str) -> Option<Value>, launch: &Launch) -> Option<Self> {
-        let lookup = Lookup { field, launch };
-        let enforced = lookup.list("enforceNodeAllocatable", "enforce-node-allocatable")?;
-        let enforced = enforced.unwrap_or_else(|| vec!["pods".to_owned()]);
-        let pids: i64 =
-            lookup.text("podPidsLimit", "pod-max-pids").map_or(Some(-1), |it| it.parse().ok())?;
+    /// `None` if a value is not understood.
+    pub(super) fn read(fields: &Fields) -> Option<Self> {
+        let enforced = fields.list("enforceNodeAllocatable").unwrap_or_else(|| vec!["pods"]);
+        let pids = fields.number("podPidsLimit").and_then(|limit| u64::try_from(limit).ok());
         Some(Self {
-            is_enforced_on_pods: enforced.iter().any(|it| it == "pods"),
+            is_enforced_on_pods: enforced.contains(&"pods"),
             reservations: [
-                lookup.reservation("system", &enforced)?,
-                lookup.reservation("kube", &enforced)?,
+                Reservation::read(fields, "system", &enforced)?,
+                Reservation::read(fields, "kube", &enforced)?,
             ],
-            pod_pids_limit: u64::try_from(pids).ok().filter(|&limit| limit > 0),
-            reserves_for_qos: !lookup.map("qosReserved", "qos-reserved")?.is_empty(),
-            throttles_memory: field("memoryThrottlingFactor").is_some(),
+            pod_pids_limit: pids.filter(|&limit| limit > 0),
+            reserves_for_qos: !fields.map("qosReserved").is_empty(),
+            throttles_memory: fields.value("memoryThrottlingFactor").is_some(),
         })
     }
 }
 
-impl Lookup<'_> {
-    fn reservation(&self, whose: &str, enforced: &[String]) -> Option<Reservation> {
-        let (key, flag) = (format!("{whose}Reserved"), format!("{whose}-reserved"));
-        let amounts = self.map(&key, &flag)?;
+impl Reservation {
+    fn read(fields: &Fields, whose: &str, enforced: &[&str]) -> Option<Self> {
+        let key = format!("{whose}Reserved");
+        let amounts = fields.map(&key);
         let amount =
             |name| amounts.get(name).map_or(Some(None), |text| quantity::parse(text).map(Some));
-        let is_compressible_only = enforced.contains(&format!("{flag}-compressible"));
-        let cgroup = self.text(&format!("{key}Cgroup"), &format!("{flag}-cgroup"));
-        Some(Reservation {
+        let is_enforced = |ending| enforced.contains(&format!("{whose}-reserved{ending}").as_str());
+        let is_compressible_only = is_enforced("-compressible");
+        let cgroup = fields.text(&format!("{key}Cgroup")).map(str::to_owned);
+        Some(Self {
             memory: amount("memory")?,
             pids: amount("pid")?,
-            enforced_in: cgroup.filter(|_| is_compressible_only || enforced.contains(&flag)),
+            enforced_in: cgroup.filter(|_| is_compressible_only || is_enforced("")),
             is_compressible_only,
         })
     }
-
-    fn text(&self, key: &str, flag: &str) -> Option<String> {
-        let flag = self.launch.flag(&[flag]).map(str::to_owned);
-        flag.or_else(|| (self.field)(key).map(|value| scalar(&value))).filter(|it| !it.is_empty())
-    }
-
-    /// The inner `None` is a list that is not set.
-    fn list(&self, key: &str, flag: &str) -> Option<Option<Vec<String>>> {
-        let given: Vec<&str> = self.launch.values(&[flag]).collect();
-        if !given.is_empty() {
-            let items = given.iter().flat_map(|list| list.split(',')).map(str::trim);
-            return Some(Some(items.filter(|it| !it.is_empty()).map(str::to_owned).collect()));
-        }
-        (self.field)(key).map_or(Some(None), |value| serde_json::from_value(value).ok())
-    }
-
-    fn map(&self, key: &str, flag: &str) -> Option<BTreeMap<String, String>> {
-        if self.launch.flag(&[flag]).is_some() {
-            let pair = |item: String| {
-                item.split_once('=')
-                    .map(|(name, amount)| (name.trim().into(), amount.trim().into()))
-            };
-            return self.list(key, flag)??.into_iter().map(pair).collect();
-        }
-        let Some(value) = (self.field)(key) else { return Some(BTreeMap::new()) };
-        let entries = value.as_object()?.iter().filter(|(_, amount)| !amount.is_null());
-        Some(entries.map(|(name, amount)| (name.clone(), scalar(amount))).collect())
-    }
-}
-
-fn scalar(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::kubelet::Settings;
+    use crate::launch::Launch;
     use crate::root::Root;
 
     fn read(main: &str, drop_in: &str, flags: &str) -> Option<NodeAllocatable> {
@@ -137,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_drop_in_adds_to_a_map_and_a_flag_replaces_it() {
-        let main = "kubeReserved: {memory: 1Ki}\nsystemReserved: {memory: 5}\nsystemReservedCgroup: /system.slice";
+        let main = "kubeReserved: {memory: 1Ki}\nsystemReserved: {memory: '5'}\nsystemReservedCgroup: /system.slice";
         let flags =
             "--system-reserved=pid=7 --enforce-node-allocatable=system-reserved --pod-max-pids 99";
         let found = read(main, "kubeReserved: {pid: '3'}", flags).unwrap();

@@ -15,7 +15,6 @@ use crate::layout::Layout;
 use crate::process::Process;
 use crate::root::Root;
 
-const DEFAULT_DIRECTORY: &str = "/var/lib/kubelet";
 const MAX_STATE_BYTES: usize = 16 << 20;
 
 /// By pod uid and container name.
@@ -34,17 +33,14 @@ impl RunningKubelet {
     pub fn find() -> Option<Self> {
         let (root, daemons) = (Root::live(), Process::daemons());
         let process = Kubelet::process(&daemons)?;
-        let kubelet = Kubelet::read(&root, Layout::detect(&root, Some(process)), Some(process))?;
+        let kubelet = Kubelet::read(&root, &Layout::detect(&root, Some(process)), Some(process))?;
         let is_current = |settings: &Settings| {
             process.name() == "kubelet"
                 && !settings.files.iter().any(|file| process.predates(&root, file))
         };
         Some(Self {
             started: process.started,
-            directory: kubelet
-                .launch
-                .path(&["root-dir"])
-                .unwrap_or_else(|| DEFAULT_DIRECTORY.into()),
+            directory: kubelet.directory,
             settings: kubelet.settings.ok().filter(is_current),
         })
     }

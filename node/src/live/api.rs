@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cgward_policy::Driver;
-use cgward_proto::cri::{CgroupDriver, ContainerState, Cri, PodSandboxState};
+use cgward_policy::finding::Subject;
+use cgward_proto::cri::{CgroupDriver, Container, ContainerState, Cri, PodSandboxState};
 use cgward_proto::grpc::{Channel, Code, Error};
 
 use crate::containerd::Handlers;
@@ -17,6 +18,8 @@ pub struct Api {
     pub reported_driver: Option<Driver>,
     /// The number of pods that still have a process, by handler.
     pub pods: BTreeMap<String, usize>,
+    /// The running containers, by id.
+    pub containers: BTreeMap<String, Subject>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -49,11 +52,20 @@ impl Api {
         let handlers = handlers
             .ok_or_else(|| ApiError::Unreachable("the CRI status lists no handlers".to_owned()))?
             .with_options_files(&Root::live());
-        let busy: BTreeSet<&str> = containers
-            .iter()
-            .filter(|container| container.state == ContainerState::CONTAINER_RUNNING.into())
-            .map(|container| container.pod_sandbox_id.as_str())
-            .collect();
+        let running =
+            || containers.iter().filter(|it| it.state == ContainerState::CONTAINER_RUNNING.into());
+        let busy: BTreeSet<&str> = running().map(|it| it.pod_sandbox_id.as_str()).collect();
+        let names: BTreeMap<_, _> = pods.iter().map(|pod| (&pod.id, &pod.metadata)).collect();
+        let subject = |container: &Container| {
+            let pod = names.get(&container.pod_sandbox_id);
+            Subject {
+                namespace: pod.map(|pod| pod.namespace.clone()),
+                pod: pod.map(|pod| pod.name.clone()),
+                container: Some(container.metadata.name.clone()),
+                handler: None,
+            }
+        };
+        let containers = running().map(|it| (it.id.clone(), subject(it))).collect();
         let mut counts = BTreeMap::new();
         for pod in pods {
             if pod.state == PodSandboxState::SANDBOX_READY.into() || busy.contains(pod.id.as_str())
@@ -64,6 +76,6 @@ impl Api {
         }
         let reported_driver = reported_driver
             .map(|driver| Driver::from_systemd_cgroup(driver == CgroupDriver::SYSTEMD));
-        Ok(Self { handlers, reported_driver, pods: counts })
+        Ok(Self { handlers, reported_driver, pods: counts, containers })
     }
 }

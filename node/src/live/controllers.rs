@@ -11,6 +11,7 @@ use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
 use crate::cgroups::{KubepodsTree, MOUNT, ROOT_SLICE};
+use crate::kernel::{Arguments, Feature, Kernel, build_option, offers};
 use crate::process::{pids, systemd_cgroup};
 use crate::root::Root;
 
@@ -49,7 +50,7 @@ pub fn missing_controllers(
         CgroupVersion::V2 => missing_cause_v2(root, controller, tree, kubelet_cgroup),
         CgroupVersion::V1 => mounts.cgroup("/").dir(controller).is_none().then(|| {
             let listed = hierarchy_of(root, controller).map(|_| MissingCause::NotMounted);
-            disabling_argument(root, controller, &["cgroup_disable=", "cgroup_no_v1="])
+            disabling_argument(root, controller, &["cgroup_disable", "cgroup_no_v1"])
                 .or(listed)
                 .unwrap_or(MissingCause::NotInKernel)
         }),
@@ -67,7 +68,7 @@ fn missing_cause_v2(
     if lacks("") {
         // Only the real root cgroup has no `cgroup.type`, so this tells a cgroup namespace apart.
         let is_nested = root.exists(Path::new(MOUNT).join("cgroup.type"));
-        return disabling_argument(root, controller, &["cgroup_disable="]).or(Some(
+        return disabling_argument(root, controller, &["cgroup_disable"]).or(Some(
             match hierarchy_of(root, controller) {
                 Some(1..) => MissingCause::BoundToV1,
                 _ if is_nested => MissingCause::OuterNamespace,
@@ -99,17 +100,32 @@ pub fn has(root: &Root, cgroup: &str, file: &str, controller: &str) -> Option<bo
     Some(list.split_whitespace().any(|name| name == controller))
 }
 
-fn kernel_arguments(root: &Root) -> Vec<String> {
-    let line = root.read_lossy("/proc/cmdline").ok().flatten().unwrap_or_default();
-    line.split_whitespace().map(str::to_owned).collect()
+fn disabling_argument(root: &Root, controller: &str, names: &[&str]) -> Option<MissingCause> {
+    let arguments = Arguments::read(root);
+    names
+        .iter()
+        .find_map(|name| arguments.disabling(controller, name))
+        .cloned()
+        .map(MissingCause::KernelArgument)
 }
 
-fn disabling_argument(root: &Root, controller: &str, prefixes: &[&str]) -> Option<MissingCause> {
-    let disables = |argument: &String| {
-        let lists = prefixes.iter().filter_map(|prefix| argument.strip_prefix(prefix));
-        lists.flat_map(|list| list.split(',')).any(|name| name == controller || name == "all")
+/// The needed controllers that a node's copied files show to be missing.
+pub fn missing_in_files(root: &Root, kernel: &Kernel) -> Vec<(&'static str, MissingCause)> {
+    // Raspberry Pi OS turns the memory controller off with an argument that is in no file.
+    let is_pi_os = root.exists("/etc/rpi-issue")
+        && !root.exists("/proc/cmdline")
+        && kernel.pi_arguments.is_some();
+    let cause = |controller| match offers(root, controller) {
+        Feature::Present => None,
+        offered => {
+            let is_off_unseen =
+                is_pi_os && controller == "memory" && !kernel.arguments.enables(controller);
+            let is_absent = offered != Feature::Unknown || is_off_unseen;
+            disabling_argument(root, controller, &["cgroup_disable"])
+                .or(is_absent.then_some(MissingCause::NotInKernel))
+        }
     };
-    kernel_arguments(root).into_iter().find(disables).map(MissingCause::KernelArgument)
+    NEEDED_V2.into_iter().filter_map(|name| Some((name, cause(name)?))).collect()
 }
 
 /// The id of the v1 hierarchy that holds the controller, or zero if none does.
@@ -178,17 +194,12 @@ pub struct Realtime {
 
 pub fn realtime(root: &Root) -> Realtime {
     let read = |path: &str| root.read_lossy(path).ok().flatten();
-    let is_grouped = match kernel_arguments(root)
-        .iter()
-        .find_map(|a| a.strip_prefix("rt_group_sched="))
-    {
+    let is_set = |name| build_option(root, name).map(|(is_set, _)| is_set);
+    let is_grouped = match Arguments::read(root).value("rt_group_sched") {
         Some(switch) => Some(switch != "0"),
-        None => read("/proc/sys/kernel/osrelease")
-            .and_then(|release| read(&format!("/boot/config-{}", release.trim())))
-            .map(|config| {
-                let is_set = |name: &str| config.lines().any(|line| line == format!("{name}=y"));
-                is_set("CONFIG_RT_GROUP_SCHED") && !is_set("CONFIG_RT_GROUP_SCHED_DEFAULT_DISABLED")
-            }),
+        None => is_set("CONFIG_RT_GROUP_SCHED").map(|is_built| {
+            is_built && is_set("CONFIG_RT_GROUP_SCHED_DEFAULT_DISABLED") != Some(true)
+        }),
     };
     if is_grouped == Some(false) || has(root, "", "cgroup.subtree_control", "cpu") == Some(true) {
         return Realtime { is_grouped, blockers: Vec::new() };

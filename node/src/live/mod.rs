@@ -23,6 +23,8 @@ pub type Observed<T> = Result<T, String>;
 pub struct Live {
     pub cgroup_version: Observed<CgroupVersion>,
     pub missing_controllers: Vec<(&'static str, MissingCause)>,
+    /// containerd's own word on its files: nothing if it would load them, or else its reason.
+    pub config_refusal: Observed<Option<String>>,
     pub pins: Observed<BTreeMap<&'static str, ControllerPin>>,
     pub realtime: Realtime,
     pub logind_delay: Observed<Duration>,

@@ -7,9 +7,10 @@ use cgward_host::bus::Bus;
 use cgward_host::cgroup::Mounts;
 use cgward_host::logind;
 use cgward_policy::CgroupVersion;
+use cgward_policy::finding::Status;
 use cgward_proto::grpc::Channel;
 
-use crate::containerd::Handler;
+use crate::containerd::{Handler, dump};
 use crate::kubelet::Kubelet;
 use crate::launch::Launch;
 use crate::live::controllers::{self, Realtime};
@@ -43,13 +44,14 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
     // A call to logind starts it if it is not running, so it is called only if the kubelet needs
     // it.
     let logind = || bus().and_then(|bus| node.shutdown_grace().map(|_| bus).ok_or(String::new()));
-    let (pins, logind_delay, shutdown_delayers, leaked_scopes, leaked_shims, runc) = tokio::join!(
+    let (pins, logind_delay, shutdown_delayers, leaked_scopes, leaked_shims, runc, config_refusal) = tokio::join!(
         pins,
         async { logind::delay(logind()?).await.map_err(text) },
         async { logind::shutdown_delayers(logind()?).await.map_err(text) },
         async { leftovers::scopes(bus()?, channel.clone()?).await.map_err(text) },
         async { leftovers::shims(daemons, channel.clone()?).await.map_err(text) },
         runc_versions(node),
+        config_refusal(node, root),
     );
     Live {
         missing_controllers: mounts
@@ -64,11 +66,28 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
         leaked_scopes,
         leaked_shims,
         runc,
+        config_refusal,
     }
 }
 
 fn text(error: impl ToString) -> String {
     error.to_string()
+}
+
+async fn config_refusal(node: &Node, root: &Root) -> Observed<Option<String>> {
+    let containerd = &node.containerd;
+    // Whatever keeps us from reading a file would keep a containerd that we run from it too.
+    if let Err(problem) = &containerd.config
+        && problem.status == Status::Unknown
+    {
+        return Err(problem.to_string());
+    }
+    if !root.exists(&containerd.config_path) {
+        return Ok(None);
+    }
+    let program = containerd.program().ok_or("containerd's program was not found")?;
+    let dump = dump(&program, &containerd.config_path).await;
+    Ok(dump.map_err(|error| format!("{error:#}"))?.err())
 }
 
 async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {

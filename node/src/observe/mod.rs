@@ -11,16 +11,21 @@ use cgward_policy::Driver;
 use cgward_policy::config::{Config, ConfigError};
 
 use crate::cgroups::{self, KubepodsTree};
-use crate::containerd::Containerd;
+use crate::containerd::{Containerd, Service};
 use crate::init::Init;
-use crate::kubelet::Kubelet;
+use crate::kernel::Kernel;
+use crate::kubelet::{Kubelet, Settings};
 use crate::layout::Layout;
+use crate::live::controllers::missing_in_files;
 use crate::live::{Api, ApiError};
 use crate::logind::Logind;
+use crate::named_cgroups;
 use crate::node::Node;
+use crate::os_release::OsRelease;
 use crate::process::Process;
 use crate::root::Root;
-use crate::socket::{self, find_containerd};
+use crate::runtime::{self, Runtime};
+use crate::socket;
 use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
@@ -40,24 +45,25 @@ impl Node {
         if root.is_live() {
             return Self::observe_live(root, init, hints).await;
         }
-        let packaged = |names| Version::of_package(root, names);
         let layout = Layout::detect(root, None);
-        let bundled = layout.bundles_daemons();
-        let of =
-            |given: Option<Version>, names| given.or_else(|| packaged(names).filter(|_| !bundled));
-        let version = of(hints.kubelet_version, &["kubelet"][..]);
+        // dpkg knows nothing of the daemons that a distribution bundles.
+        let packaged =
+            |names| Version::of_package(root, names).filter(|_| !layout.bundles_daemons());
+        let version = hints.kubelet_version.or_else(|| packaged(&["kubelet"][..]));
         let kubelet =
-            Kubelet::read(root, layout, None).map(|kubelet| Kubelet { version, ..kubelet });
-        let version = of(hints.containerd_version, &["containerd", "containerd.io"][..]);
-        let containerd = Containerd::read(root, layout, None, version);
-        Self::assemble(root, layout, init, kubelet, containerd, None)
+            Kubelet::read(root, &layout, None).map(|kubelet| Kubelet { version, ..kubelet });
+        let version =
+            hints.containerd_version.or_else(|| packaged(&["containerd", "containerd.io"][..]));
+        let (runtime, containerd) = runtime::find(root, &layout, kubelet.as_ref(), &[], version);
+        Self::assemble(root, layout, init, kubelet, runtime, containerd, None)
     }
 
     async fn observe_live(root: &Root, init: Init, hints: &Hints) -> Self {
         let daemons = Process::daemons();
-        let (layout, unversioned) = find_containerd(root, &daemons);
-        let kubelet = Kubelet::read(root, layout, Kubelet::process(&daemons));
-        let address = hints.address.clone().unwrap_or_else(|| unversioned.socket(layout));
+        let layout = Layout::detect(root, Kubelet::process(&daemons));
+        let kubelet = Kubelet::read(root, &layout, Kubelet::process(&daemons));
+        let (runtime, unversioned) = runtime::find(root, &layout, kubelet.as_ref(), &daemons, None);
+        let address = hints.address.clone().unwrap_or_else(|| runtime.socket(&unversioned));
         let channel = socket::connect(&address).await.map_err(|error| error.to_string());
         let containerd_version = async {
             let client = channel.clone().map(cgward_proto::containerd::Containerd);
@@ -69,8 +75,7 @@ impl Node {
         let (version, kubelet_version) =
             tokio::join!(containerd_version, async { kubelet.as_ref()?.ask_version().await });
         let kubelet = kubelet.map(|kubelet| Kubelet { version: kubelet_version, ..kubelet });
-        let containerd =
-            Containerd::read(root, layout, unversioned.launch.process.as_ref(), version);
+        let containerd = unversioned.reread(root, &layout, version);
         let api = match &channel {
             Ok(channel) => Api::ask(channel, containerd.version).await,
             Err(reason) => Err(ApiError::Unreachable(reason.clone())),
@@ -79,35 +84,46 @@ impl Node {
             Err(ApiError::Unreachable(_)) => Err("containerd could not be asked".to_owned()),
             _ => channel.as_ref().map_err(String::clone),
         };
-        let mut node = Self::assemble(root, layout, init, kubelet, containerd, Some(api));
-        node.live = Some(live::observe(&node, &daemons, channel).await);
+        let mut node = Self::assemble(root, layout, init, kubelet, runtime, containerd, Some(api));
+        let live = live::observe(&node, &daemons, channel).await;
+        node.missing_controllers.clone_from(&live.missing_controllers);
+        node.live = Some(live);
         node
     }
 
     /// The same node with its files read again from `root`. Its daemons are not asked again.
     pub fn reread(&self, root: &Root) -> Self {
+        let layout = self.layout.reread(root);
         let kubelet = self.kubelet.as_ref().and_then(|old| {
-            let new = Kubelet::read(root, self.layout, old.launch.process.as_ref())?;
+            let new = Kubelet::read(root, &layout, old.launch.process.as_ref())?;
             Some(Kubelet { version: old.version, ..new })
         });
         let old = &self.containerd;
-        let version = (!old.is_version_assumed).then_some(old.version);
-        let containerd = Containerd::read(root, self.layout, old.launch.process.as_ref(), version);
-        let node =
-            Self::assemble(root, self.layout, self.init, kubelet, containerd, self.api.clone());
-        Self { live: self.live.clone(), ..node }
+        let containerd =
+            old.reread(root, &layout, (!old.is_version_assumed).then_some(old.version));
+        let (runtime, api) = (self.runtime.clone(), self.api.clone());
+        let node = Self::assemble(root, layout, self.init, kubelet, runtime, containerd, api);
+        Self {
+            live: self.live.clone(),
+            missing_controllers: self.missing_controllers.clone(),
+            ..node
+        }
     }
 
     fn assemble(
         root: &Root,
-        layout: &'static Layout,
+        layout: Layout,
         init: Init,
         kubelet: Option<Kubelet>,
+        runtime: Runtime,
         containerd: Containerd,
         api: Option<Result<Api, ApiError>>,
     ) -> Self {
+        let containerd = runtime.restrict(containerd);
+        let kernel = Kernel::read(root);
+        let bundles = root.list(containerd.bundles());
         let settings = kubelet.as_ref().and_then(|kubelet| kubelet.settings.as_ref().ok());
-        let cgroup_root = settings.map_or("", |settings| &settings.cgroup_root);
+        let cgroup_root = settings.map_or("", Settings::cgroup_root);
         let grace = settings.and_then(|settings| settings.shutdown_grace.as_ref());
         let grace = grace.map_or(Duration::ZERO, |grace| grace.value);
         let mut node = Self {
@@ -116,7 +132,26 @@ impl Node {
             logind_after_kubelet: Logind::after_kubelet(root, init.systemd_version(), grace),
             kubepods_trees: [Driver::Cgroupfs, Driver::Systemd]
                 .map(|d| KubepodsTree::read(root, d, cgroup_root)),
-            has_bundles: root.list(containerd.bundles(layout)).map_or(true, |all| !all.is_empty()),
+            has_bundles: !bundles.as_ref().is_ok_and(Vec::is_empty),
+            our_bundles: bundles
+                .iter()
+                .flatten()
+                .filter(|it| root.exists(it.join("cgward.json")))
+                .count(),
+            os: OsRelease::read(root),
+            kubelet_next_start: kubelet.as_ref().map(|kubelet| kubelet.next_start(root, &layout)),
+            handlers_depend_on_version: containerd.depends_on_version(root),
+            containerd_service: Service::read(root, &containerd.launch.unit),
+            unread_containerd_files: containerd.unread_files(root),
+            missing_controllers: if root.is_live() {
+                Vec::new()
+            } else {
+                missing_in_files(root, &kernel)
+            },
+            named_cgroups: Vec::new(),
+            source_problems: Vec::new(),
+            kernel,
+            runtime,
             disabled_controllers: Ok(Vec::new()),
             programs: BTreeMap::new(),
             live: None,
@@ -129,6 +164,8 @@ impl Node {
         if init != Init::Other {
             node.disabled_controllers = cgroups::disabled_controllers(root, node.kubepods_tree());
         }
+        node.named_cgroups = named_cgroups::read(root, &node);
+        node.source_problems = (node.layout.source_problems)(root, &node);
         let setups = [node.running(), node.configured()];
         let handlers = setups.iter().flatten().flat_map(|setup| &setup.handlers.all);
         let named =

@@ -3,11 +3,13 @@
 use oci_spec::runtime::LinuxResources;
 
 use crate::CgroupVersion;
+use crate::asked::Asked;
 use crate::config::Rule;
 use crate::cpu_list::CpuList;
 use crate::limit::{self, Limit};
 use crate::node::{Ancestry, Node};
 use crate::path::Location;
+use crate::table::RESOURCES;
 use crate::table::{self, Kind, Role};
 use crate::value::{Format, Value};
 use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
@@ -123,4 +125,18 @@ pub fn unmet(
     }
     judge.report(fault);
     Ok(())
+}
+
+/// Reports the fields that this cgroup version has no file for. Runtimes skip them without a word,
+/// so that is no reason to refuse.
+pub fn fields_without_a_file(resources: &LinuxResources, node: &Node, judge: &mut Judge) {
+    let asked = Asked { resources, version: node.cgroup, bfq: false };
+    let lacking = RESOURCES.iter().filter(|resource| resource.file(node.cgroup).is_none());
+    let set = lacking.filter_map(|resource| resource.oci).filter(|it| (it.read)(&asked).is_some());
+    let names: Vec<&str> = set.flat_map(|fields| fields.names).copied().collect();
+    if !names.is_empty() {
+        let wrong = format!("cgroup {} cannot apply that", node.cgroup);
+        let asked = format!("the spec sets {}", names.join(" and "));
+        judge.report(Fault::new(Rule::Verify, asked, wrong, "leave it out"));
+    }
 }

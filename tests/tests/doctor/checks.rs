@@ -12,7 +12,9 @@ fn one_odd_handler_among_three_is_named_with_both_files() {
         &(handler("gpu", "SystemdCgroup = false") + &handler("crun", "SystemdCgroup = true")),
     );
     node.append(CONTAINERD, &handler("kata", "").replace("runc.v2", "kata.v2"));
-    let report = node.doctor();
+    let idle = node.doctor();
+    assert_eq!((idle.complaints(), idle.code), (vec!["driver-agreement:warn".into()], 0));
+    let report = node.make_default("gpu").doctor();
     let finding = report.expect("driver-agreement", "fail", &["config.toml:12", "config.yaml:4"]);
     assert_eq!(finding["files"], json!([CONTAINERD, KUBELET]));
     assert_eq!(finding["subject"], json!({"handler": "gpu"}));

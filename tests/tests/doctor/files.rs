@@ -106,7 +106,8 @@ fn containerd_2_refuses_a_byte_order_mark_and_a_newer_drop_in() {
     let node = Sysroot::kubeadm();
     node.replace(CONTAINERD, "= 2\n", "= 2\nimports = ['new.toml']\n");
     node.write("/etc/containerd/new.toml", "version = 3");
-    node.run("doctor --containerd-version 2.3").expect(
+    node.run("doctor --containerd-version 2.3.5").expect_healthy();
+    node.run("doctor --containerd-version 2.3.4").expect(
         "containerd-config",
         "fail",
         &["new.toml:1"],
@@ -138,7 +139,7 @@ fn early_releases_of_containerd_1_do_not_look_for_a_pattern_beside_the_file() {
     node.write("/etc/containerd/conf.d/mirror.toml", mirror);
     let doctor = |version| node.run(&format!("doctor --containerd-version {version}"));
     for (blind, seeing) in [("1.6.20", "1.6.30"), ("1.7.15", "1.7.16")] {
-        doctor(blind).expect_healthy();
+        assert_eq!(doctor(blind).complaints(), ["containerd-config:warn"]);
         doctor(seeing).expect("driver-agreement", "fail", &["mirror.toml"]);
     }
     node.replace(CONTAINERD, "*.toml", "mirror.toml");
@@ -207,4 +208,36 @@ fn a_copy_without_var_is_unknown_not_broken() {
     node.doctor().expect("kubelet-config", "fail", &["does not exist"]);
     std::fs::remove_dir_all(node.path("/var")).unwrap();
     node.doctor().expect("kubelet-config", "unknown", &["the sysroot has no /var"]);
+}
+
+#[test]
+fn what_a_release_of_containerd_cannot_parse_is_named() {
+    for (from, to, refusing, accepting, words) in [
+        (
+            "SystemdCgroup = true",
+            "SystemdCgroup = true\na = { b = 1, }",
+            "2.3",
+            "2.4",
+            "closing brace",
+        ),
+        (
+            "SystemdCgroup = true",
+            "SystemdCgroup = true\na = {\nb = 1 }",
+            "2.3",
+            "1.7",
+            "line break",
+        ),
+        ("= 2\n", "= 2\n[plugins.zfs]\n", "1.7", "2.0", "whole id"),
+        ("= 2\n", "= 2\ndisabled_plugins = ['zfs']\n", "2.4", "", "whole id"),
+        ("= true", "=\u{a0}true", "2.4", "", "no-break space (U+00A0)"),
+        ("runtime_type", "pod_annotations = 'a'\nruntime_type", "1.7", "", "a list"),
+    ] {
+        let node = Sysroot::kubeadm();
+        let doctor = |version| node.run(&format!("doctor --containerd-version {version}"));
+        node.replace(CONTAINERD, from, to);
+        doctor(refusing).expect("containerd-config", "fail", &[words]);
+        if !accepting.is_empty() {
+            doctor(accepting).expect_healthy();
+        }
+    }
 }

@@ -61,7 +61,7 @@ fn a_missing_option_is_added_however_the_handler_is_written() {
         "# only a comment\n".to_owned(),
     ] {
         let node = Sysroot::kubeadm();
-        fix_and_undo(node.write(CONTAINERD, &text), "", || {
+        fix_and_undo(node.write(CONTAINERD, &text), "--containerd-version 1.7", || {
             let fixed = node.read(CONTAINERD);
             let mut kept = text.split_inclusive('\n').filter(|line| !line.contains('{'));
             assert!(kept.all(|line| fixed.contains(line)), "{fixed}");

@@ -56,7 +56,7 @@ fn an_operators_drop_in_beside_a_generated_file_is() {
         &drop_in,
         format!("version = 3\n[{table}]\nruntime_type = 'io.containerd.runc.v2'\n"),
     );
-    node.doctor().expect("driver-agreement", "fail", &["gpu", &drop_in]);
+    node.doctor().expect("driver-agreement", "warn", &["gpu", &drop_in]);
     node.run("fix driver-agreement").expect("driver-agreement", "pass", &[&drop_in]);
     node.doctor().expect_healthy();
 }

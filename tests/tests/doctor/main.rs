@@ -3,8 +3,12 @@
 mod checks;
 mod files;
 mod fix;
+mod kernel;
+mod kubelet_settings;
 mod layouts;
+mod no_effect;
 mod our_handler;
+mod runtime;
 mod scale;
 mod sudo;
 mod sysroot;

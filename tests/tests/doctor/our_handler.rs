@@ -46,7 +46,7 @@ fn some_releases_of_containerd_ignore_its_path() {
         doctor(version).expect_healthy();
     }
     node.replace(CONTAINERD, &by_path("SystemdCgroup = true"), &by_path(""));
-    doctor("1.6.20").expect("driver-agreement", "fail", &["outside their pods"]);
+    doctor("1.6.20").expect("driver-agreement", "warn", &["outside their pods"]);
     doctor("1.6.21").expect("driver-agreement", "warn", &["the shim corrects it"]);
     Sysroot::kubeadm().run("doctor --containerd-version 1.6.20").expect_healthy();
 }

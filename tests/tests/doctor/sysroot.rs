@@ -68,6 +68,17 @@ impl Sysroot {
         self.write(path, self.read(path).replace(from, to))
     }
 
+    pub fn make_default(&self, handler: &str) -> &Self {
+        let table = "[plugins.\"io.containerd.grpc.v1.cri\".containerd]";
+        self.append(CONTAINERD, &format!("{table}\ndefault_runtime_name = '{handler}'\n"))
+    }
+
+    pub fn remove(&self, path: &str) -> &Self {
+        let path = self.path(path);
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+        self
+    }
+
     pub fn output(&self, arguments: &str) -> Output {
         let mut command = cgward_tests::cgward();
         command.args(arguments.split(' ')).arg("--sysroot").arg(self.0.path()).output().unwrap()

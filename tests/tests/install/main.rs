@@ -5,6 +5,7 @@ mod journal;
 mod places;
 mod refusals;
 mod removal;
+mod risks;
 #[expect(dead_code, reason = "doctor's tests use the rest")]
 #[path = "../doctor/sysroot.rs"]
 mod sysroot;

@@ -36,8 +36,9 @@ fn a_file_whose_meaning_depends_on_containerds_version_needs_that_version() {
     let node = Sysroot::kubeadm();
     node.replace(CONTAINERD, "version = 2", "");
     node.refuses("install", 1, &["config.toml:4", "--containerd-version"]);
-    node.ok("install --containerd-version 2.1");
-    assert_eq!(node.handlers("2.1"), "cgward=systemd *runc=systemd");
+    node.refuses("install --containerd-version 2.1", 1, &["`version = 2`"]);
+    node.ok("install --containerd-version 2.3");
+    assert_eq!(node.handlers("2.3"), "cgward=systemd *runc=systemd");
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use std::fs;
 
 use cgward_host::cgroup::counter;
-use cgward_node::kubelet::{NodeAllocatable, Reservation, RunningKubelet};
+use cgward_node::kubelet::{NodeAllocatable, Reservation, RunningKubelet, Stage};
+use cgward_node::named_cgroups::reserved_path;
+use cgward_policy::Driver;
 use cgward_policy::expected::{Expectation, Expected};
 use cgward_policy::finding::Subject;
 use cgward_policy::level::Level;
-use cgward_policy::path::{slice_directory, slice_of};
 
 use super::{LevelTarget, Source, children_of, exists};
 
@@ -40,8 +41,9 @@ pub fn targets(kubepods: &str, kubelet: Option<&RunningKubelet>) -> Vec<LevelTar
     let mut targets = vec![target(kubepods.to_owned(), Level::Node, of_node)];
     let classes = children_of(kubepods).into_iter().filter(|path| Level::above(path) == Level::Qos);
     targets.extend(classes.map(|path| target(path, Level::Qos, of_class.clone())));
+    let driver = Driver::from_systemd_cgroup(kubepods.ends_with(".slice"));
     for reservation in settings.iter().flat_map(|settings| &settings.reservations) {
-        let path = reservation.enforced_in.as_ref().and_then(|name| reserved_path(name, kubepods));
+        let path = reservation.enforced_in.as_ref().and_then(|name| reserved_path(name, driver));
         let path = path.filter(|path| exists(path) && targets.iter().all(|it| it.path != *path));
         targets.extend(path.map(|path| target(path, Level::Reserved, of_reserved(reservation))));
     }
@@ -51,7 +53,8 @@ pub fn targets(kubepods: &str, kubelet: Option<&RunningKubelet>) -> Vec<LevelTar
 /// Above a container, only the kubelet's memory throttling could set `memory.high`.
 pub fn memory_high(kubelet: Option<&RunningKubelet>) -> Expectation {
     let settings = kubelet.and_then(|kubelet| kubelet.settings.as_ref());
-    let is_on = settings.is_some_and(|settings| settings.gates.get("MemoryQoS") == Some(&true));
+    let is_on =
+        settings.is_some_and(|settings| settings.gate("MemoryQoS", Stage::Alpha) == Some(true));
     let has_factor =
         kubelet.and_then(RunningKubelet::node_allocatable).is_some_and(|it| it.throttles_memory);
     unlimited_unless(is_on || has_factor)
@@ -81,16 +84,6 @@ fn of_reserved(reservation: &Reservation) -> Expected {
         memory: limit(reservation.memory),
         pids: limit(reservation.pids),
         ..Expected::default()
-    }
-}
-
-/// Under the systemd driver the kubelet takes the last part of the name for a slice's.
-fn reserved_path(name: &str, kubepods: &str) -> Option<String> {
-    match kubepods.ends_with(".slice") {
-        true => {
-            slice_directory(&format!("{}.slice", slice_of(name).trim_end_matches(".slice"))).ok()
-        }
-        false => Some(format!("/{}", name.trim_matches('/'))),
     }
 }
 

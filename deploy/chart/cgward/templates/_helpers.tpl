@@ -18,10 +18,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml }}
 {{- end }}
 
+{{/*
+The RuntimeClass of the chart's own pods, or nothing where they can use each node's default handler.
+A class's handler cannot be changed, so another handler gets another name.
+*/}}
+{{- define "cgward.stockClass" -}}
+{{- if ne .Values.stockHandler "runc" -}}
+{{ include "cgward.name" . }}-on-{{ .Values.stockHandler }}
+{{- else if .Values.install.setAsDefault -}}
+{{ include "cgward.name" . }}-on-runc
+{{- end }}
+{{- end }}
+
 {{/* What the agent's pods and the hook's have in common. */}}
 {{- define "cgward.pod" -}}
-runtimeClassName: {{ include "cgward.name" . }}-stock
 enableServiceLinks: false
+{{- with include "cgward.stockClass" . }}
+runtimeClassName: {{ . }}
+{{- end }}
 tolerations: {{ toJson .Values.tolerations }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 {{- with .Values.priorityClassName }}

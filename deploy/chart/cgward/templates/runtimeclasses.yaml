@@ -1,10 +1,12 @@
+{{- with include "cgward.stockClass" . }}
 # Named, so that the chart's pods stay off cgward even where it is the default.
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:
-  name: {{ include "cgward.name" . }}-stock
-  labels: {{- include "cgward.labels" . | nindent 4 }}
-handler: {{ quote .Values.stockHandler }}
+  name: {{ . }}
+  labels: {{- include "cgward.labels" $ | nindent 4 }}
+handler: {{ quote $.Values.stockHandler }}
+{{- end }}
 {{- $create := toString .Values.runtimeClass.create }}
 {{- if or (eq $create "true") (and (eq $create "auto") .Values.install.enabled) }}
 {{- $nodes := include "cgward.nodeSelector" . | fromYaml }}

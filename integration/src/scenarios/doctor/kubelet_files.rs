@@ -6,7 +6,90 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("doctor/kubelet-spellings", kubelet_spellings).long_on(&["kubelet"]),
     Scenario::single("doctor/kubelet-grace", kubelet_grace).long_on(&["kubelet"]),
+    Scenario::single("doctor/kubelet-starts", kubelet_starts).long_on(&["kubelet"]),
 ];
+
+/// Settings for the kubelet's file. One that begins with a dash is flags instead.
+const SAMPLE: &[&str] = &[
+    "",
+    "enforceNodeAllocatable: [pods, system-reserved]",
+    "enforceNodeAllocatable: [pod]",
+    "enforceNodeAllocatable: [pods, pods]",
+    "enforceNodeAllocatable: [none, pods]",
+    "cgroupsPerQOS: false",
+    "systemCgroups: /system.slice",
+    "cgroupRoot: /absent",
+    "cgroupRoot: /system.slice",
+    "enforceNodeAllocatable: [kube-reserved]\nkubeReserved: {cpu: 100m}\nkubeReservedCgroup: /system.slice/kubelet.service",
+    "enforceNodeAllocatable: [system-reserved]\nsystemReserved: {cpu: 100m}\nsystemReservedCgroup: /system",
+    "kubeReserved: {cpu: 1}",
+    "kubeReserved: {memory: 1GB}",
+    "kubeReserved: {pids: '9'}",
+    "kubeReserved: {memory: 1Ti}",
+    "memorySwap: {swapBehavior: UnlimitedSwap}",
+    "cpuManagerPolicy: Static",
+    "cpuManagerPolicy: static",
+    "cpuManagerPolicy: static\nreservedSystemCPUs: '0'",
+    "cpuManagerPolicyOptions: {full-pcpus-only: 'true'}",
+    "reservedSystemCPUs: '7'",
+    "reservedSystemCPUs: '0'\nkubeReservedCgroup: /system.slice",
+    "topologyManagerPolicy: single",
+    "memoryManagerPolicy: Static\nreservedMemory: [{numaNode: 0, limits: {memory: 2Mi}}]",
+    "memoryManagerPolicy: Static\nreservedMemory: [{numaNode: 0, limits: {memory: 1Mi}}]",
+    "cpuCFSQuotaPeriod: 10ms",
+    "cpuCFSQuotaPeriod: 10ms\nfeatureGates: {AllAlpha: true}",
+    "--container-runtime=remote",
+    "--fail-swap-on false",
+    "--pod-pids-limit=99",
+    "--pod_max_pids 99",
+];
+
+/// `doctor` fails exactly where the real kubelet does not get as far as running pods.
+fn kubelet_starts(t: &Trial) -> Result<()> {
+    const FORGET: &str = "rm -f /var/lib/kubelet/*_manager_state";
+    const STATIC: &str = "cpuManagerPolicy: static\nreservedSystemCPUs: '0'";
+    let original = t.read(KUBELET_CONFIG)?;
+    t.sh("systemctl stop kubelet; rm /etc/kubernetes/manifests/*")?;
+    let with_state = [
+        (STATIC, ":"),
+        (
+            "",
+            r#"echo '{"policyName": "static", "checksum": 1}' >/var/lib/kubelet/cpu_manager_state"#,
+        ),
+        ("", ": >/var/lib/kubelet/memory_manager_state"),
+        ("failSwapOn: true", "rm -f /var/lib/kubelet/*_manager_state; swapon /swap"),
+    ];
+    // The last of the sample leaves the state of the default policy.
+    let cases = SAMPLE.iter().map(|&settings| (settings, FORGET)).chain(with_state);
+    let (mut differences, mut started, mut tried) = (Vec::new(), 0, 0);
+    for (settings, preparation) in cases {
+        let (flags, lines) =
+            if settings.starts_with('-') { (settings, "") } else { ("", settings) };
+        t.write(KUBELET_CONFIG, format!("{original}{lines}\n"))?;
+        t.sh(format!(
+            "{preparation}; echo KUBELET_EXTRA_ARGS={} >/etc/default/kubelet",
+            quote(flags)
+        ))?;
+        let report = t.cgward("doctor")?;
+        let checks = ["kubelet-config", "kubelet-cgroups", "kubelet-managers", "cpu-period"];
+        let failures = checks.map(|id| having(&report, id, "fail")).concat();
+        let outcome = t.try_sh(format!(
+            "set -- {flags}\n{}",
+            include_str!("../../../guest/tools/try-kubelet.sh")
+        ))?;
+        (started, tried) = (started + usize::from(outcome.code == 0), tried + 1);
+        if failures.is_empty() != (outcome.code == 0) {
+            differences.push(format!(
+                "{settings:?}: we say {}; the kubelet: {}",
+                json!(failures),
+                outcome.stdout
+            ));
+        }
+    }
+    t.note(format!("the kubelet started with {started} of {tried} settings"));
+    ensure!(differences.is_empty(), "{}", differences.join("\n"));
+    Ok(())
+}
 
 fn band(seconds: &str) -> String {
     format!(r#""shutdownGracePeriodByPodPriority": [{{"shutdownGracePeriodSeconds": {seconds}}}]"#)

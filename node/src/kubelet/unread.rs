@@ -1,0 +1,89 @@
+//! Files and flags that are written for the kubelet, and that never reach it.
+
+use std::path::PathBuf;
+
+use super::fields::key_of_flag;
+use crate::launch::Launch;
+use crate::layout::KubeletLayout;
+use crate::root::{Root, file_name};
+use crate::source::{FileProblem, Origin};
+
+/// `launch` is the command line that the kubelet's service gives it.
+pub(super) fn problems(root: &Root, layout: &KubeletLayout, launch: &Launch) -> Vec<FileProblem> {
+    let drop_ins = root.list(format!("/etc/systemd/system/{}.d", launch.unit)).unwrap_or_default();
+    let is_misnamed = |path: &PathBuf| {
+        path.extension()
+            .is_none_or(|ending| ["cfg", "config", "service", "txt"].iter().any(|it| ending == *it))
+    };
+    let usual = layout.flag_files.iter().map(PathBuf::from);
+    let others = usual
+        .chain(drop_ins.into_iter().filter(is_misnamed))
+        .filter(|path| !launch.files.contains(path));
+    let lost =
+        launch.files.iter().cloned().chain(others).flat_map(|path| lost_flags(root, launch, path));
+    lost.chain(unnamed_config(root, layout, launch)).collect()
+}
+
+/// The flags of ours in a file's variables that are not on the command line with any value.
+fn lost_flags(root: &Root, launch: &Launch, path: PathBuf) -> Vec<FileProblem> {
+    let is_lost = |flag: &&str| {
+        key_of_flag(flag).is_some_and(|(_, known)| known == *flag)
+            && launch.flag(&[flag]).is_none()
+            && launch.switch(flag).is_none()
+    };
+    let of_line = |(index, line): (usize, &str)| {
+        let line = line.trim_start();
+        let assignment =
+            line.strip_prefix("Environment=").or(line.strip_prefix("export ")).unwrap_or(line);
+        let (variable, value) = assignment.trim_start_matches(['"', '\'']).split_once('=')?;
+        let is_variable =
+            variable.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+        let words = value.split([' ', '=', '"', '\'']).filter(|_| is_variable);
+        let flag = words.filter_map(|word| word.strip_prefix("--")).find(is_lost)?;
+        let (cause, remedy) = cause(launch, &path, line, variable);
+        Some(FileProblem::warning(
+            Origin::line(&path, index + 1),
+            format!("--{flag} has no effect: {cause}"),
+            remedy,
+        ))
+    };
+    root.hint(&path).unwrap_or_default().lines().enumerate().filter_map(of_line).collect()
+}
+
+fn cause(launch: &Launch, path: &PathBuf, line: &str, variable: &str) -> (String, String) {
+    let unit = &launch.unit;
+    let is_drop_in = path.parent().is_some_and(|parent| file_name(parent) == format!("{unit}.d"));
+    match launch.files.contains(path) {
+        false if is_drop_in => {
+            ("systemd reads only drop-ins that end in .conf".into(), "rename the file".into())
+        }
+        false => (
+            format!("{unit} does not read this file"),
+            format!("move the flag to a file that `systemctl cat {unit}` shows"),
+        ),
+        true if line.starts_with("export ") => {
+            ("systemd skips a line that begins with `export`".into(), "remove that word".into())
+        }
+        true if !launch.environment.contains_key(variable) => {
+            ("systemd does not read this line".into(), "put it under [Service]".into())
+        }
+        true => (
+            format!("{variable} is set again later, or ExecStart does not use it"),
+            format!("move the flag to where `systemctl cat {unit}` takes its flags from"),
+        ),
+    }
+}
+
+fn unnamed_config(root: &Root, layout: &KubeletLayout, launch: &Launch) -> Option<FileProblem> {
+    let path = layout
+        .configs
+        .iter()
+        .find(|path| root.exists(path))
+        .filter(|_| launch.flag(&["config"]).is_none())?;
+    let message = "has no effect: the kubelet is started without --config";
+    Some(FileProblem::warning(
+        Origin::file(path),
+        message,
+        format!("add --config={} to its flags", path.display()),
+    ))
+}
