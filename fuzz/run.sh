@@ -4,7 +4,7 @@ set -eu
 cd "$(dirname "$0")/.."
 seconds=${1:-600}
 [ $# -eq 0 ] || shift
-[ $# -gt 0 ] || set -- spec requests kernel files containerd
+[ $# -gt 0 ] || set -- spec requests kernel files containerd nri
 
 # Coverage alone, which stable Rust offers: the parsers have no unsafe code for a sanitizer to watch.
 flags='-Cpasses=sancov-module'

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use cgward_guard::container::{ObservedContainer, RunningContainer};
 use cgward_guard::observe::Observer;
-use cgward_host::{Host, LiveHost};
+use cgward_host::{Host, LiveHost, plugin_status};
 use cgward_policy::finding::Subject;
 use cgward_policy::spec::Spec;
 use cgward_policy::verdict::quoted;
-use cgward_proto::containerd::{Containerd, TaskStatus};
+use cgward_proto::containerd::{CRI_NAMESPACE, Containerd, TaskStatus};
 use cgward_proto::cri::Cri;
 
 use crate::exit::Misuse;
@@ -45,6 +45,7 @@ pub struct Running {
     pub pods_unknown: Option<String>,
     /// `None` for the whole node. Otherwise `tasks` has only what was selected.
     pub selection: Option<Selection>,
+    plugin_runs: bool,
 }
 
 impl Running {
@@ -98,19 +99,21 @@ impl Running {
         }
         // containerd lists them in no set order.
         tasks.sort_by(|a, b| (&a.namespace, &a.id).cmp(&(&b.namespace, &b.id)));
-        Ok(Self { containerd, cri, tasks, pods, pods_unknown, selection: None })
+        Ok(Self {
+            containerd,
+            cri,
+            tasks,
+            pods,
+            pods_unknown,
+            selection: None,
+            plugin_runs: plugin_status::is_running(),
+        })
     }
 
     /// containerd's copy, which follows CRI's resizes and outlives the container's process. The
     /// bundle's copy goes stale with the first resize.
     pub async fn spec(&self, namespace: &str, id: &str) -> Result<Spec> {
-        Ok(self.spec_and_runtime(namespace, id).await?.0)
-    }
-
-    async fn spec_and_runtime(&self, namespace: &str, id: &str) -> Result<(Spec, Option<String>)> {
-        let container = self.containerd.container(namespace, id).await?;
-        let spec = Spec::parse(&container.spec.value).context("cannot read its spec")?;
-        Ok((spec, container.runtime.into_option().map(|runtime| runtime.name)))
+        Ok(stored(&self.containerd, namespace, id).await?.0)
     }
 
     /// Asks containerd about the container anew, and looks at its cgroup. `None` if it has ended.
@@ -129,18 +132,19 @@ impl Running {
     }
 
     pub async fn describe(&self, task: &Task) -> Result<RunningContainer> {
-        let (mut spec, runtime) = self.spec_and_runtime(&task.namespace, &task.id).await?;
-        let handler = task.handler.clone().or_else(|| runtime.clone());
-        spec.subject = Subject { handler, ..spec.subject_in(&task.namespace, &task.id) };
-        Ok(RunningContainer {
-            namespace: task.namespace.clone(),
-            id: task.id.clone(),
-            pid: task.pid,
-            runtime: runtime.unwrap_or_default(),
-            bundle: task.bundle(),
-            spec,
-        })
+        task.describe(&self.containerd, self.plugin_runs).await
     }
+}
+
+/// A container's spec and its runtime's type.
+pub async fn stored(
+    containerd: &Containerd,
+    namespace: &str,
+    id: &str,
+) -> Result<(Spec, Option<String>)> {
+    let container = containerd.container(namespace, id).await?;
+    let spec = Spec::parse(&container.spec.value).context("cannot read its spec")?;
+    Ok((spec, container.runtime.into_option().map(|runtime| runtime.name)))
 }
 
 pub fn no_such(kind: &str, name: &str) -> Misuse {
@@ -152,6 +156,35 @@ pub fn no_such(kind: &str, name: &str) -> Misuse {
 }
 
 impl Task {
+    pub fn of_cri(id: &str, pid: u32) -> Self {
+        Self {
+            namespace: CRI_NAMESPACE.into(),
+            id: id.into(),
+            pid: pid.cast_signed(),
+            is_sandbox: false,
+            handler: None,
+        }
+    }
+
+    pub async fn describe(
+        &self,
+        containerd: &Containerd,
+        plugin_runs: bool,
+    ) -> Result<RunningContainer> {
+        let (mut spec, runtime) = stored(containerd, &self.namespace, &self.id).await?;
+        let handler = self.handler.clone().or_else(|| runtime.clone());
+        spec.subject = Subject { handler, ..spec.subject_in(&self.namespace, &self.id) };
+        Ok(RunningContainer {
+            namespace: self.namespace.clone(),
+            id: self.id.clone(),
+            pid: self.pid,
+            runtime: runtime.unwrap_or_default(),
+            bundle: self.bundle(),
+            spec,
+            plugin_runs,
+        })
+    }
+
     /// What it is called when its spec cannot be read.
     pub fn subject(&self) -> Subject {
         Spec::default().subject_in(&self.namespace, &self.id)

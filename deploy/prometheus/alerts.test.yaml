@@ -18,6 +18,8 @@ tests:
       - {series: 'cgward_pids_used_ratio{level="node"}', values: 0.5+0x60}
       - {series: 'cgward_drifted_cgroups{level="container"}', values: 9+0x60}
       - {series: 'cgward_drifted_cgroups{level="pod"}', values: 0+0x60}
+      - {series: cgward_nri_connected, values: 1+0x56 0+0x3}
+      - {series: 'cgward_nri_calls_total{result="late"}', values: 0+0x49 1+0x10}
       - {series: cgward_last_scan_timestamp_seconds, values: 0+60x60}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1h, exp_samples: []}
@@ -37,6 +39,9 @@ tests:
       - {series: 'cgward_throttled_ratio{level="qos"}', values: 0.8+0x60}
       - {series: 'cgward_pids_used_ratio{level="pod"}', values: 0.96+0x60}
       - {series: 'cgward_drifted_cgroups{level="reserved"}', values: 1+0x60}
+      - {series: 'cgward_findings{id="nri-plugin", status="fail"}', values: 1+0x60}
+      - {series: cgward_nri_connected, values: 0+0x60}
+      - {series: 'cgward_nri_calls_total{result="late"}', values: 0+1x60}
       - {series: cgward_last_scan_timestamp_seconds, values: 60+0x60}
     promql_expr_test:
       - expr: count by (alertname, id, rule, level) (ALERTS{alertstate="firing"})
@@ -53,5 +58,7 @@ tests:
           - {labels: '{alertname="CgwardThrottledByAncestor", level="qos"}', value: 1}
           - {labels: '{alertname="CgwardPidsNearlyExhausted", level="pod"}', value: 1}
           - {labels: '{alertname="CgwardAncestorDrifted", level="reserved"}', value: 1}
+          - {labels: '{alertname="CgwardNriDisconnected"}', value: 1}
+          - {labels: '{alertname="CgwardNriLate"}', value: 1}
           - {labels: '{alertname="CgwardScanStale"}', value: 1}
           - {labels: '{alertname="CgwardAgentDown"}', value: 1}

@@ -4,18 +4,20 @@
 mod containerd;
 mod files;
 mod kernel;
+mod nri;
 mod requests;
 mod spec;
 
 pub type Target = fn(&[u8]);
 
 /// Each has its first inputs under `seeds/NAME`.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 6] = [
     ("spec", spec::fuzz),
     ("requests", requests::fuzz),
     ("kernel", kernel::fuzz),
     ("files", files::fuzz),
     ("containerd", containerd::fuzz),
+    ("nri", nri::fuzz),
 ];
 
 #[cfg(test)]

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use cgward_host::bundle_state::BundleState;
 use cgward_host::cgroup::Cgroup;
+use cgward_host::files::Files;
+use cgward_host::plugin_status::CONTAINERS;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Systemd;
 use cgward_policy::path::{Location, possible_locations};
@@ -34,6 +36,8 @@ pub struct RunningContainer {
     pub bundle: Option<PathBuf>,
     /// containerd's copy. The bundle's goes stale with the first resize.
     pub spec: Spec,
+    /// Whether the NRI plugin runs, so that the files which it says it writes back are written back.
+    pub plugin_runs: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,18 +60,31 @@ pub enum Placement {
 }
 
 /// The part of a bundle's `options.json` that says which runtime keeps its state where.
-#[derive(Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct RuntimeOptions {
+pub struct RuntimeOptions {
     binary_name: String,
     root: String,
+    pub systemd_cgroup: bool,
 }
 
 impl RuntimeOptions {
-    fn sandboxed_runtime<'a>(&'a self, container: &'a RunningContainer) -> Option<&'a str> {
-        let binary = self.binary_name.rsplit('/').next().unwrap_or_default();
+    pub fn of_bundle(files: &dyn Files, bundle: &Path) -> io::Result<Self> {
+        Ok(read_json(files, &bundle.join("options.json"))?.unwrap_or_default())
+    }
+
+    fn binary(&self) -> &str {
+        self.binary_name.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn is_crun(&self) -> bool {
+        self.binary() == "crun"
+    }
+
+    /// `runtime` is the container's type, such as `io.containerd.runc.v2`.
+    pub fn sandboxed_runtime<'a>(&'a self, runtime: &'a str) -> Option<&'a str> {
         let is_sandboxed = |name: &&str| SANDBOXED_RUNTIMES.iter().any(|part| name.contains(part));
-        [container.runtime.as_str(), binary].into_iter().find(is_sandboxed)
+        [runtime, self.binary()].into_iter().find(is_sandboxed)
     }
 }
 
@@ -84,7 +101,7 @@ impl Observer<'_> {
     /// The cgroup whose limits apply to the container: its own, or else the one that its process is
     /// in. This is no proof of ownership. `None` if it runs inside its runtime's sandbox.
     pub fn cgroup_in_effect(&self, container: &RunningContainer) -> io::Result<Option<Cgroup>> {
-        if self.options(container)?.sandboxed_runtime(container).is_some() {
+        if self.options(container)?.sandboxed_runtime(&container.runtime).is_some() {
             return Ok(None);
         }
         match self.place(container, &[])?.0 {
@@ -94,9 +111,8 @@ impl Observer<'_> {
     }
 
     fn options(&self, container: &RunningContainer) -> io::Result<RuntimeOptions> {
-        let bundle = container.bundle.iter();
-        let options = bundle.map(|bundle| self.read_json(&bundle.join("options.json"))).next();
-        Ok(options.transpose()?.flatten().unwrap_or_default())
+        let options = container.bundle.as_ref().map(|it| RuntimeOptions::of_bundle(self.host, it));
+        Ok(options.transpose()?.unwrap_or_default())
     }
 
     async fn running_container(
@@ -104,7 +120,7 @@ impl Observer<'_> {
         container: &RunningContainer,
     ) -> io::Result<ObservedContainer> {
         let options = self.options(container)?;
-        if let Some(runtime) = options.sandboxed_runtime(container) {
+        if let Some(runtime) = options.sandboxed_runtime(&container.runtime) {
             let placement = Placement::Sandboxed(runtime.to_owned());
             return Ok(ObservedContainer { limits: None, placement });
         }
@@ -152,11 +168,13 @@ impl Observer<'_> {
     ) -> io::Result<Wanted> {
         let shim = container.bundle.as_ref().map(|bundle| BundleState::load(self.host, bundle));
         let shim = or_gap(gaps, "its shim's plan", shim.transpose()).flatten().flatten();
+        let shim = shim
+            .or_else(|| or_gap(gaps, "the plugin's plan", self.plugin_state(container)).flatten());
         let root = if options.root.is_empty() { DEFAULT_RUNTIME_ROOT } else { &options.root };
         let state =
             Path::new(root).join(&container.namespace).join(&container.id).join("state.json");
         let runc: Option<RuncState> =
-            or_gap(gaps, "its runtime's state", self.read_json(&state)).flatten();
+            or_gap(gaps, "its runtime's state", read_json(self.host, &state)).flatten();
 
         let spec = shim.as_ref().map_or(&container.spec, |shim| &shim.spec);
         let unreadable = |error: serde_json::Error| named("its resources", error.into());
@@ -171,14 +189,43 @@ impl Observer<'_> {
         Ok(wanted)
     }
 
-    /// `None` if the file does not exist.
-    fn read_json<T: DeserializeOwned>(&self, path: &Path) -> io::Result<Option<T>> {
-        let parsed = match self.host.read(path, MAX_SPEC_BYTES) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+    fn plugin_state(&self, container: &RunningContainer) -> io::Result<Option<BundleState>> {
+        let Some(mut state) =
+            BundleState::load(self.host, &Path::new(CONTAINERS).join(&container.id))?
+        else {
+            return Ok(None);
         };
-        parsed.map_err(|error| named(&path.to_string_lossy(), error))
+        state.written_back.retain(|_| container.plugin_runs);
+        // A plugin misses the updates that are made while it is away. containerd's copy differs from
+        // what was asked only in a CPU pair that the plugin has repaired.
+        let pair = |spec: &Spec| {
+            limit::bandwidth(&limit::limits(
+                &spec.resources.typed().ok()?,
+                &self.node,
+                &Default::default(),
+            ))
+        };
+        let is_repaired = pair(&container.spec)
+            .zip(pair(&state.spec))
+            .is_none_or(|(stored, asked)| stored.is_rounding_of(asked));
+        let stored = container.spec.resources.clone();
+        let resources = if is_repaired && state.spec.resources.names_bandwidth() {
+            stored.with_bandwidth_of(&state.spec.resources)
+        } else {
+            stored
+        };
+        state.spec = Spec { resources, ..container.spec.clone() };
+        Ok(Some(state))
     }
+}
+
+/// `None` if the file does not exist.
+fn read_json<T: DeserializeOwned>(files: &dyn Files, path: &Path) -> io::Result<Option<T>> {
+    let parsed = match files.read(path, MAX_SPEC_BYTES) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+    };
+    parsed.map_err(|error| named(&path.to_string_lossy(), error))
 }
 
 fn named(what: &str, error: io::Error) -> io::Error {

@@ -3,7 +3,7 @@
 //! The deciding is `cgward_policy::reconcile`. Everything here reaches the node through a
 //! [`cgward_host::Host`], so it runs unchanged on the simulated node of the tests.
 //!
-//! - The shim calls [`lifecycle`] around each create and update.
+//! - The shim and the NRI plugin call [`lifecycle`] around each create and update.
 //! - `drift`, `fix` and the agent call [`container`] to look, and [`repair`] to act.
 
 #![forbid(unsafe_code)]

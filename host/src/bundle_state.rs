@@ -1,4 +1,5 @@
-//! What the shim leaves in a container's bundle, for `cgward explain` and `cgward drift`.
+//! What the shim leaves in a container's bundle, for `cgward explain` and `cgward drift`. The NRI
+//! plugin keeps the same in a directory of its own.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};

@@ -17,6 +17,7 @@ mod live;
 pub mod logind;
 pub mod manager;
 mod node;
+pub mod plugin_status;
 pub mod record;
 pub mod systemd;
 mod unit;

@@ -7,7 +7,7 @@ use crate::cri::{Driver, PodBuilder, Shim};
 use crate::machine::{Ingredients, Machine};
 use crate::nodes;
 use crate::product::ProductSource;
-use crate::trial::{MIB, Trial, in_parallel};
+use crate::trial::{MIB, Setup, Trial, in_parallel};
 
 /// Runs a faulty pod and says, in a line for each, what it observed.
 type Fault = fn(PodBuilder) -> Result<Vec<String>>;
@@ -31,7 +31,7 @@ pub fn run(source: &ProductSource) -> Result<()> {
     let machine = Machine::acquire("the demo")?;
     let guest = machine.fresh(&node)?;
     product.install(&guest, node.node)?;
-    let trial = Trial::new(guest, node.node, Shim::Cgward, false)?;
+    let trial = Trial::new(guest, node.node, Setup::Cgward, false)?;
     println!("\nEvery value below is read from a virtual node: {}.", node.node.about);
     for (index, (title, fault)) in FAULTS.iter().enumerate() {
         println!("\n{}. {title}\n", index + 1);

@@ -11,6 +11,7 @@ pub mod fault;
 pub mod guest;
 pub mod machine;
 pub mod nodes;
+pub mod plugin;
 pub mod product;
 pub mod results;
 pub mod runner;
@@ -32,6 +33,7 @@ pub mod prelude {
     };
     pub use crate::fault::FaultCheck;
     pub use crate::guest::quote;
+    pub use crate::nodes::{PLUGIN_NODES, PLUGIN_NODES_V2};
     pub use crate::scenario::{Scenario, skip};
     pub use crate::trial::{MIB, Trial, in_parallel, wait_until};
 }

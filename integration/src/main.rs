@@ -89,8 +89,9 @@ fn list() {
     println!("\nScenarios, with the nodes that only `make test-all` uses in brackets:");
     for scenario in scenarios::all() {
         let quick = scenario.nodes.iter().map(|node| node.to_string());
-        let nodes: Vec<_> =
-            quick.chain(scenario.long_nodes.iter().map(|n| format!("[{n}]"))).collect();
+        let long = scenario.long_nodes.iter().map(|node| format!("[{node}]"));
+        let with_plugin = scenario.plugin_nodes.iter().map(|node| format!("[{node}+nri]"));
+        let nodes: Vec<_> = quick.chain(long).chain(with_plugin).collect();
         let kind = format!("{:?}", scenario.kind).to_lowercase();
         println!("  {:44}{kind:12}{}", scenario.name, nodes.join(" "));
     }

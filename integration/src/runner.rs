@@ -8,7 +8,6 @@ use std::{fs, thread};
 use anyhow::{Context, Result, anyhow};
 
 use crate::cache;
-use crate::cri::Shim;
 use crate::guest::Guest;
 use crate::machine::{Ingredients, Machine};
 use crate::nodes::Node;
@@ -16,7 +15,7 @@ use crate::product::{Product, ProductSource};
 use crate::results::{Outcome, Results};
 use crate::scenario::{Kind, Scenario, Skip};
 use crate::selection::{Case, Selection};
-use crate::trial::Trial;
+use crate::trial::{Setup, Trial};
 use crate::verdict::{self, Verdict};
 
 /// Returns whether nothing failed.
@@ -75,8 +74,8 @@ fn run_cases(cases: &[Case], selection: &Selection, product: &Product) -> Result
             continue;
         }
         let (mut verdict, mut lines) = (Verdict::Passed, Vec::new());
-        for shim in selection.shims(scenario.kind) {
-            let plan = TrialPlan { scenario, node, shim, selection, product, held: held.as_ref() };
+        for setup in selection.setups(scenario, node.name) {
+            let plan = TrialPlan { scenario, node, setup, selection, product, held: held.as_ref() };
             verdict = verdict.max(plan.run_trial(&title, &mut lines));
         }
         let outcome =
@@ -90,7 +89,7 @@ fn run_cases(cases: &[Case], selection: &Selection, product: &Product) -> Result
 struct TrialPlan<'a> {
     scenario: &'static Scenario,
     node: &'static Node,
-    shim: Shim,
+    setup: Setup,
     selection: &'a Selection,
     product: &'a Product,
     held: Option<&'a Machine>,
@@ -99,11 +98,11 @@ struct TrialPlan<'a> {
 impl TrialPlan<'_> {
     /// Runs one trial and adds a description of its outcome to `lines`.
     fn run_trial(&self, title: &str, lines: &mut Vec<String>) -> Verdict {
-        let shim = self.shim;
+        let setup = self.setup;
         let (_turn, started, trial) = match self.set_up(title) {
             Ok(ready) => ready,
             Err(error) => {
-                lines.push(format!("{shim:6} did not run: {error:#}"));
+                lines.push(format!("{setup:6} did not run: {error:#}"));
                 return if error.is::<Skip>() { Verdict::Skipped } else { Verdict::Failed };
             }
         };
@@ -113,8 +112,9 @@ impl TrialPlan<'_> {
                 let message = panic.downcast_ref::<String>().map(String::as_str).or(literal);
                 Err(anyhow!("panicked: {}", message.unwrap_or_default()))
             });
-        let (verdict, story) = verdict::judge(self.scenario.kind_on(self.node.name), shim, outcome);
-        lines.push(format!("{shim:6} {:3} s  {story}", started.elapsed().as_secs()));
+        let (verdict, story) =
+            verdict::judge(self.scenario.kind_on(self.node.name), setup, outcome);
+        lines.push(format!("{setup:6} {:3} s  {story}", started.elapsed().as_secs()));
         let log = (verdict == Verdict::Failed).then(|| containerd_log(&trial));
         lines.extend(trial.into_notes().iter().map(|note| format!("{:14}{note}", "")));
         lines.extend(log);
@@ -141,7 +141,7 @@ impl TrialPlan<'_> {
         for (path, content) in programs {
             guest.write_program(&path, content)?;
         }
-        Ok((turn, started, Trial::new(guest, self.node, self.shim, self.selection.long)?))
+        Ok((turn, started, Trial::new(guest, self.node, self.setup, self.selection.long)?))
     }
 }
 
@@ -149,7 +149,8 @@ fn containerd_log(guest: &Guest) -> String {
     let script =
         "{ cat /var/log/containerd.log || journalctl -b -u containerd -o cat; } 2>/dev/null |
         grep -v 'loading plugin' | tac |
-        sed '9,$ { /level=info/ { /cgward/!d } }' | head -n 30 | tac | cut -c -700";
+        sed '9,$ { /level=info/ { /cgward/!d } }' | head -n 30 | tac | cut -c -700
+        journalctl -b -q -u cgward-agent -o cat -n 10 2>/dev/null | cut -c -700";
     let log = guest.with_timeout(Duration::from_secs(30)).sh(script);
     match log {
         Ok(log) => format!("containerd's last warnings and last lines:\n{log}"),

@@ -25,6 +25,8 @@ pub struct Scenario {
     pub long_nodes: &'static [&'static str],
     /// The nodes of a `fault` scenario on which the stock shim does not have the fault.
     pub fault_free_nodes: &'static [&'static str],
+    /// The nodes on which `make test-all` runs it under the stock shim with the NRI plugin.
+    pub plugin_nodes: &'static [&'static str],
     pub programs: &'static [Recipe],
     pub prepare: fn() -> Result<()>,
 }
@@ -38,6 +40,7 @@ impl Scenario {
             nodes: &[],
             long_nodes: &[],
             fault_free_nodes: &[],
+            plugin_nodes: &[],
             programs: &[],
             prepare: || Ok(()),
         }
@@ -64,6 +67,21 @@ impl Scenario {
     /// The stock shim does not have the fault on these nodes, so there both shims must pass.
     pub const fn no_fault_on(self, fault_free_nodes: &'static [&'static str]) -> Self {
         Self { fault_free_nodes, ..self }
+    }
+
+    pub const fn with_plugin_on(self, plugin_nodes: &'static [&'static str]) -> Self {
+        Self { plugin_nodes, ..self }
+    }
+
+    /// Whether it runs there with the shims alone, in either tier.
+    pub fn has_shims_on(&self, node: &str) -> bool {
+        self.nodes.contains(&node) || self.long_nodes.contains(&node)
+    }
+
+    /// The nodes of `make test-all`, each once.
+    pub fn all_nodes(&self) -> Vec<&'static str> {
+        let more = self.plugin_nodes.iter().filter(|node| !self.has_shims_on(node));
+        self.nodes.iter().chain(self.long_nodes).chain(more).copied().collect()
     }
 
     pub fn kind_on(&self, node: &str) -> Kind {

@@ -4,10 +4,10 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
-use crate::cri::Shim;
 use crate::nodes::{self, Node};
 use crate::scenario::{Kind, Scenario};
 use crate::scenarios;
+use crate::trial::Setup;
 
 /// A scenario on one of its nodes.
 pub type Case = (&'static Scenario, &'static Node);
@@ -21,7 +21,7 @@ pub struct Selection {
     node: Vec<String>,
     /// Only with this shim
     #[arg(long, short)]
-    shim: Option<Shim>,
+    shim: Option<Setup>,
     /// The scenarios, nodes and counts of `make test-all`
     #[arg(long)]
     pub long: bool,
@@ -81,9 +81,15 @@ impl Selection {
         let mut cases = Vec::new();
         for scenario in scenarios::all() {
             if everything || self.prefixes.iter().any(|prefix| scenario.name.starts_with(prefix)) {
-                let long = if self.long || !everything { scenario.long_nodes } else { &[] };
-                for name in scenario.nodes.iter().chain(long) {
-                    if self.node.is_empty() || self.node.iter().any(|node| node == name) {
+                let names = if self.is_quick_tier() {
+                    scenario.nodes.to_vec()
+                } else {
+                    scenario.all_nodes()
+                };
+                for name in names {
+                    let is_chosen =
+                        self.node.is_empty() || self.node.iter().any(|node| node == name);
+                    if is_chosen && !self.setups(scenario, name).is_empty() {
                         cases.push((scenario, nodes::named(name)?));
                     }
                 }
@@ -97,19 +103,30 @@ impl Selection {
         self.shard.map_or_else(|| cases.to_vec(), |shard| shard.of(cases))
     }
 
-    pub fn shims(&self, kind: Kind) -> Vec<Shim> {
-        match (kind, self.shim) {
-            (Kind::Single, _) => vec![Shim::Cgward],
-            (_, Some(shim)) => vec![shim],
+    fn is_quick_tier(&self) -> bool {
+        self.prefixes.is_empty() && !self.long
+    }
+
+    pub fn setups(&self, scenario: &Scenario, node: &str) -> Vec<Setup> {
+        let is_single = scenario.kind == Kind::Single;
+        let applies = |setup: &Setup| match setup {
+            Setup::Stock => scenario.has_shims_on(node) && !is_single,
+            Setup::Cgward => scenario.has_shims_on(node),
+            Setup::Nri => scenario.plugin_nodes.contains(&node),
+        };
+        let chosen = match self.shim {
+            Some(Setup::Stock) if is_single => vec![Setup::Cgward],
+            Some(setup) => vec![setup],
             // `make test` has no time for the stock shim, whose outcome says nothing of a change.
-            (_, None) if self.prefixes.is_empty() && !self.long => vec![Shim::Cgward],
-            (_, None) => vec![Shim::Stock, Shim::Cgward],
-        }
+            None if self.is_quick_tier() => vec![Setup::Cgward],
+            None => vec![Setup::Stock, Setup::Cgward, Setup::Nri],
+        };
+        chosen.into_iter().filter(applies).collect()
     }
 
     /// The options that change what an outcome means. Runs share outcomes only if these agree.
     pub fn conditions(&self) -> String {
-        format!("{} {:?}", self.long, self.shims(Kind::Fault))
+        format!("{} {} {:?}", self.long, self.is_quick_tier(), self.shim)
     }
 }
 

@@ -11,13 +11,24 @@ use serde_json::Value;
 use crate::cri::{Cri, PodBuilder, Shim};
 use crate::guest::Guest;
 use crate::nodes::Node;
+use crate::plugin::{PATIENT, Plugin};
 
 pub const MIB: i64 = 1 << 20;
+
+/// What stands between containerd and the runtime in a trial.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Setup {
+    Stock,
+    Cgward,
+    /// The stock shim, with cgward's NRI plugin.
+    Nri,
+}
 
 /// Dereferences to the [`Guest`], for commands and files.
 pub struct Trial {
     pub node: &'static Node,
     pub shim: Shim,
+    pub has_plugin: bool,
     pub cri: Cri,
     guest: Guest,
     long: bool,
@@ -46,8 +57,14 @@ impl Report {
 }
 
 impl Trial {
-    pub fn new(guest: Guest, node: &'static Node, shim: Shim, long: bool) -> Result<Self> {
-        Ok(Self { node, shim, cri: Cri::new(&guest)?, guest, long, notes: Mutex::default() })
+    pub fn new(guest: Guest, node: &'static Node, setup: Setup, long: bool) -> Result<Self> {
+        let shim = if setup == Setup::Cgward { Shim::Cgward } else { Shim::Stock };
+        let (has_plugin, cri) = (setup == Setup::Nri, Cri::new(&guest)?);
+        let trial = Self { node, shim, has_plugin, cri, guest, long, notes: Mutex::default() };
+        if has_plugin {
+            Plugin(&trial).set_up(PATIENT)?;
+        }
+        Ok(trial)
     }
 
     /// A pod of this trial's shim: systemd on both sides where the node has it, and no limits.
@@ -55,8 +72,9 @@ impl Trial {
         PodBuilder::new(self)
     }
 
+    /// Whether the trial is without cgward, in either form.
     pub fn is_stock(&self) -> bool {
-        self.shim == Shim::Stock
+        self.shim == Shim::Stock && !self.has_plugin
     }
 
     /// `quick` under `make test`, `long` under `make test-all`.

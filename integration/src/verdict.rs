@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::cri::Shim;
 use crate::fault::FaultShown;
 use crate::scenario::{Kind, Skip};
+use crate::trial::Setup;
 
 /// In order of severity: a scenario's verdict is the worst of its trials'.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Ord, Eq, Serialize, Deserialize)]
@@ -16,8 +16,8 @@ pub enum Verdict {
 }
 
 /// Returns the verdict, and a description of the outcome to print with it.
-pub fn judge(kind: Kind, shim: Shim, outcome: Result<()>) -> (Verdict, String) {
-    let must_show_fault = kind == Kind::Fault && shim == Shim::Stock;
+pub fn judge(kind: Kind, setup: Setup, outcome: Result<()>) -> (Verdict, String) {
+    let must_show_fault = kind == Kind::Fault && setup == Setup::Stock;
     match outcome {
         Err(error) if error.is::<Skip>() => (Verdict::Skipped, format!("skipped: {error}")),
         Ok(()) if must_show_fault => (Verdict::Failed, "FAILS: it does not show the fault".into()),
@@ -46,7 +46,7 @@ mod tests {
     }
 
     fn on_stock(outcome: Result<()>) -> Verdict {
-        judge(Kind::Fault, Shim::Stock, outcome).0
+        judge(Kind::Fault, Setup::Stock, outcome).0
     }
 
     #[test]
@@ -66,7 +66,7 @@ mod tests {
     fn context_keeps_the_mark_and_the_message() {
         let outcome = failure().context("create").is_the_fault().context("with crun");
         let story = "shows the fault: with crun: create: write cpu.max: invalid argument";
-        assert_eq!(judge(Kind::Fault, Shim::Stock, outcome), (Passed, story.into()));
+        assert_eq!(judge(Kind::Fault, Setup::Stock, outcome), (Passed, story.into()));
     }
 
     #[test]
@@ -77,16 +77,17 @@ mod tests {
 
     #[test]
     fn every_other_trial_must_pass() {
-        for (kind, shim) in [
-            (Kind::Fault, Shim::Cgward),
-            (Kind::Regression, Shim::Stock),
-            (Kind::Regression, Shim::Cgward),
-            (Kind::Single, Shim::Cgward),
+        for (kind, setup) in [
+            (Kind::Fault, Setup::Cgward),
+            (Kind::Fault, Setup::Nri),
+            (Kind::Regression, Setup::Stock),
+            (Kind::Regression, Setup::Cgward),
+            (Kind::Single, Setup::Cgward),
         ] {
-            assert_eq!(judge(kind, shim, Ok(())).0, Passed);
-            assert_eq!(judge(kind, shim, failure()).0, Failed);
-            assert_eq!(judge(kind, shim, failure().is_the_fault()).0, Failed);
-            assert_eq!(judge(kind, shim, Err(skip("no criu"))).0, Skipped);
+            assert_eq!(judge(kind, setup, Ok(())).0, Passed);
+            assert_eq!(judge(kind, setup, failure()).0, Failed);
+            assert_eq!(judge(kind, setup, failure().is_the_fault()).0, Failed);
+            assert_eq!(judge(kind, setup, Err(skip("no criu"))).0, Skipped);
         }
     }
 }

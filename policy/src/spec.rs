@@ -13,7 +13,7 @@ use crate::text::without_bom;
 /// A larger spec is refused unread. It is also the most that containerd's API carries.
 pub const MAX_SPEC_BYTES: usize = 16 << 20;
 /// Runtimes give the annotation's value to the unit as this property.
-const PROPERTY_ANNOTATION: &str = "org.systemd.property.";
+pub const PROPERTY_ANNOTATION: &str = "org.systemd.property.";
 
 /// The cgroup side of a container's spec. It never holds arguments or environment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,6 +103,13 @@ impl Edits {
         *self == Self::default()
     }
 
+    pub fn annotations(&self) -> impl Iterator<Item = (String, String)> {
+        let annotation = |(name, number): &_| {
+            (format!("{PROPERTY_ANNOTATION}{name}"), format!("uint64 {number}"))
+        };
+        self.properties.iter().map(annotation)
+    }
+
     pub fn apply_to_spec(&self, bytes: &[u8]) -> serde_json::Result<Vec<u8>> {
         let original: Object<'_> = serde_json::from_slice(without_bom(bytes))?;
         let mut linux: Object<'_> = member(&original, "linux")?;
@@ -113,10 +120,7 @@ impl Edits {
             linux.insert("resources".to_owned(), &resources);
         }
         let mut annotations: OwnedObject = member(&original, "annotations")?;
-        for (name, number) in &self.properties {
-            annotations
-                .insert(format!("{PROPERTY_ANNOTATION}{name}"), raw(&format!("uint64 {number}")));
-        }
+        annotations.extend(self.annotations().map(|(key, value)| (key, raw(&value))));
         let (linux, annotations) = (to_raw_value(&linux)?, to_raw_value(&annotations)?);
         let mut document = original.clone();
         document.insert("linux".to_owned(), &linux);
@@ -235,6 +239,54 @@ impl Resources {
             }
         }
         Self(raw(&merged))
+    }
+
+    /// These resources with the CPU quota and period of `other`, wherever that has them.
+    #[must_use]
+    pub fn with_bandwidth_of(mut self, other: &Self) -> Self {
+        for (group, field) in [("cpu", "quota"), ("cpu", "period"), ("unified", "cpu.max")] {
+            match other.get(group, field) {
+                Some(value) => self.set(group, field, value),
+                None if group == "cpu" => self.remove(group, field),
+                None => {}
+            }
+        }
+        self
+    }
+
+    /// How much swap the `memory` group allows beyond the memory limit; -1 for any amount.
+    pub fn swap_allowance(&self) -> Option<i64> {
+        let number = |field| self.get("memory", field)?.get().parse::<i64>().ok();
+        let (limit, swap) = (number("limit").filter(|&limit| limit > 0)?, number("swap")?);
+        Some(if swap < 0 { -1 } else { swap.saturating_sub(limit).max(0) })
+    }
+
+    /// An update that sets a memory limit, and whose swap limit we are not shown, is taken to allow
+    /// as much swap as `earlier`.
+    #[must_use]
+    pub fn allowing_swap_as(mut self, earlier: &Self) -> Self {
+        if let Some(limit) = self.memory_limit().filter(|_| self.get("memory", "swap").is_none())
+            && let Some(allowance) = earlier.swap_allowance()
+        {
+            self.set(
+                "memory",
+                "swap",
+                &if allowance < 0 || limit < 0 { -1 } else { limit.saturating_add(allowance) },
+            );
+        }
+        self
+    }
+
+    pub fn memory_limit(&self) -> Option<i64> {
+        self.get("memory", "limit")?.get().parse().ok()
+    }
+
+    pub fn names_bandwidth(&self) -> bool {
+        self.get("cpu", "quota").or(self.get("cpu", "period")).is_some()
+    }
+
+    pub fn has_unified(&self, key: &str) -> bool {
+        self.get("unified", key).is_some()
     }
 
     /// Device rules are checked against the kernel, never against the spec.

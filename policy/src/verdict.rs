@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Action, Config, Rule};
+use crate::config::{Action, Config, Mode, Rule};
 use crate::finding::{Finding, Status, Subject, one_line};
 
 /// Something that a rule found wrong.
@@ -137,6 +137,25 @@ impl Judge {
         let mut config = self.config.clone();
         config.rules.retain(|_, action| *action != Action::Refuse);
         Self::new(config)
+    }
+
+    /// The judge of an NRI plugin, which cannot change a handler's driver, and audits unless told.
+    #[must_use]
+    pub fn for_plugin(mut self, enforces: bool) -> Self {
+        if self.config.configured(Rule::Driver) == Action::Repair {
+            self.config.rules.insert(Rule::Driver, Action::Refuse);
+        }
+        if !enforces {
+            self.config.mode = Mode::Audit;
+        }
+        self
+    }
+
+    /// Corrects the notes where a refusal could not stop anything.
+    pub fn refusal_had_no_effect(&mut self) {
+        for note in self.notes.iter_mut().filter(|note| note.action == Outcome::Refused) {
+            note.action = Outcome::Reported;
+        }
     }
 
     /// The notes. If the request was refused, its repairs were never made, and are left out.

@@ -132,6 +132,7 @@ pub fn repair_container(
             bundle: Some(bundle(&container)),
             spec: Spec::parse(&spec(&container))?,
             id: container.id,
+            plugin_runs: false,
         };
         Ok(observer.container(&running).await?.and_then(|observed| observed.limits))
     };

@@ -9,6 +9,7 @@ use cgward_policy::level::Level;
 
 use super::label::Handler;
 use super::limits::{ByLevel, Effects};
+use super::nri::Health;
 use super::repairer::Outcomes;
 use super::scan::Scan;
 use crate::drift::findings::Drift;
@@ -49,6 +50,12 @@ const HANDLER: Family =
     Family { name: "cgward_handler_working", help: "1 if the handler is known to work, else 0." };
 const REPAIRS: Family =
     Family { name: "cgward_repairs_total", help: "The agent's repairs of containers." };
+const NRI_CONNECTED: Family =
+    Family { name: "cgward_nri_connected", help: "1 while the NRI plugin is connected, else 0." };
+const NRI_CALLS: Family = Family {
+    name: "cgward_nri_calls_total",
+    help: "containerd's calls to the NRI plugin, by whether the checks ended before it had to answer.",
+};
 const LAST_SCAN: Family = Family {
     name: "cgward_last_scan_timestamp_seconds",
     help: "When a scan last reached the containers, or 0 if none has.",
@@ -123,6 +130,11 @@ pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemT
         last_scan(last_good),
     ]
     .concat()
+}
+
+pub fn of_plugin(Health { is_connected, in_time, late }: Health) -> String {
+    NRI_CONNECTED.single((is_connected == Some(true)).into())
+        + &NRI_CALLS.text(["result"], [(["in-time"], in_time), (["late"], late)])
 }
 
 pub fn of_pods(effects: &Effects) -> String {
@@ -217,7 +229,8 @@ mod tests {
     fn the_manual_lists_each_metric_and_the_alerts_use_no_other() {
         let manual = include_str!("../../../docs/fleet.md");
         let text = render(&Scan::default(), Some(&Outcomes::default()), None)
-            + &of_pods(&Effects::default());
+            + &of_pods(&Effects::default())
+            + &of_plugin(Health::default());
         let names: BTreeSet<_> = text
             .lines()
             .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())

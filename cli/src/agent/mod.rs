@@ -4,6 +4,7 @@ mod changes;
 mod label;
 mod limits;
 mod metrics;
+pub mod nri;
 pub mod on_host;
 mod reloads;
 mod repairer;
@@ -25,6 +26,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use self::changes::Changes;
+use self::nri::RunningPlugin;
 use self::repairer::Repairer;
 use self::scan::{Scan, Scanner};
 use self::serve::Page;
@@ -67,6 +69,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = label::FEATURES_DIRECTORY)]
     features_dir: PathBuf,
     #[command(flatten)]
+    nri: nri::Args,
+    #[command(flatten)]
     target: Target,
 }
 
@@ -78,6 +82,19 @@ impl Args {
 }
 
 pub async fn run(args: Args, global: &Global) -> Result<Exit> {
+    let mut plugin = None;
+    let outcome = watch_node(&args, global, &mut plugin).await;
+    if let Some(plugin) = plugin {
+        plugin.stop().await;
+    }
+    outcome
+}
+
+async fn watch_node(
+    args: &Args,
+    global: &Global,
+    plugin: &mut Option<RunningPlugin>,
+) -> Result<Exit> {
     let mut scanner = Scanner::new(&args.target, global, &args.handler, args.once)?;
     args.textfile.as_deref().map(check_textfile).transpose()?;
     let (mut terminate, mut interrupt) =
@@ -91,13 +108,14 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
     if let Some(address) = args.listen {
         serve::start(address, readers).await?;
     }
+    *plugin = RunningPlugin::start(&args.nri, global).await?;
     let (reloaded, mut reloads) = watch::channel(0);
     if !args.once && args.target.sysroot.is_none() {
         tokio::spawn(reloads::count(reloaded.clone()));
     }
     let interval = Duration::from_secs(args.interval);
     let mut repairer = args.repair.then(|| Repairer::new(args.max_repairs, interval));
-    let mut publisher = Publisher { args: &args, page, last_good: None };
+    let mut publisher = Publisher { args, page, last_good: None };
     let mut changes = Changes::default();
     loop {
         let started = Instant::now();
@@ -120,7 +138,8 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
             let reloads = *reloads.borrow();
             repairer.repair(&mut scan, global, reloads).await;
         }
-        let failure = publisher.publish(&mut scan, repairer.as_ref()).err();
+        let health = plugin.as_ref().map(|plugin| *plugin.health.borrow());
+        let failure = publisher.publish(&mut scan, repairer.as_ref(), health).err();
         if args.once {
             return failure.map_or_else(|| publisher.conclude(&scan, global), Err);
         }
@@ -133,6 +152,7 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
             () = &mut stop => return Ok(Exit::Healthy),
             () = sleep(interval) => {}
             () = async { let _ = reloads.changed().await; sleep(pause).await } => {}
+            () = async { RunningPlugin::connection_changed(plugin, health).await; sleep(pause).await } => {}
         }
     }
 }
@@ -145,7 +165,12 @@ struct Publisher<'a> {
 
 impl Publisher<'_> {
     /// Fails only if the textfile cannot be written.
-    fn publish(&mut self, scan: &mut Scan, repairer: Option<&Repairer>) -> Result<()> {
+    fn publish(
+        &mut self,
+        scan: &mut Scan,
+        repairer: Option<&Repairer>,
+        plugin: Option<nri::Health>,
+    ) -> Result<()> {
         let (args, now) = (self.args, SystemTime::now());
         let mut good_until = self.page.borrow().good_until;
         if scan.is_good() {
@@ -155,6 +180,7 @@ impl Publisher<'_> {
             scan.node.push(trouble("node-label", &error));
         }
         let mut metrics = metrics::render(scan, repairer.map(Repairer::outcomes), self.last_good);
+        metrics.extend(plugin.map(metrics::of_plugin));
         if args.pod_metrics {
             metrics += &metrics::of_pods(&scan.effects);
         }

@@ -8,7 +8,7 @@ use cgward_policy::finding::{Finding, Status};
 use super::findings::*;
 use super::{
     containerd_files, controllers, driver, files, handlers, kernel, kubelet_cgroups, kubelet_files,
-    kubelet_managers, leftovers, period, service_limits, shutdown, versions,
+    kubelet_managers, leftovers, period, plugin, service_limits, shutdown, versions,
 };
 
 #[derive(Debug)]
@@ -27,7 +27,7 @@ const fn config_check(id: &'static str, decide: fn(&Node) -> CheckResult) -> Che
     Check { id, is_of_config: true, decide }
 }
 
-pub static CHECKS: [Check; 22] = [
+pub static CHECKS: [Check; 23] = [
     config_check("cgward-config", own_config),
     config_check("containerd-config", containerd_files::check),
     config_check("kubelet-config", kubelet_files::check),
@@ -37,6 +37,7 @@ pub static CHECKS: [Check; 22] = [
     check("driver-init-system", driver::init_system),
     check("driver-agreement", driver::agreement),
     check("handler-served", handlers::served),
+    check("nri-plugin", plugin::connected),
     check("containerd-limits", service_limits::check),
     check("kubelet-cgroups", kubelet_cgroups::check),
     check("kubelet-managers", kubelet_managers::check),

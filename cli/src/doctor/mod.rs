@@ -15,6 +15,7 @@ mod kubelet_managers;
 mod leftovers;
 pub mod manual_steps;
 mod period;
+mod plugin;
 mod service_limits;
 mod shutdown;
 mod versions;

@@ -18,7 +18,7 @@ groups:
           description: Run `cgward drift` on the node. It names each container and the remedy.
 
       - alert: CgwardCheckFailing
-        expr: cgward_findings{id!~"limit-lost|outside-pod|reload-changes|unit-stale|unit-cannot-hold|drop-in-override|controller-disabled|device-revoked", status="fail"} > 0
+        expr: cgward_findings{id!~"nri-plugin|limit-lost|outside-pod|reload-changes|unit-stale|unit-cannot-hold|drop-in-override|controller-disabled|device-revoked", status="fail"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -85,6 +85,22 @@ groups:
         annotations:
           summary: On {{ $labels.instance }}, a cgroup at the {{ $labels.level }} level is not as the kubelet set it.
           description: Run `kubectl cgward drift --node NODE`. It names each cgroup and the remedy.
+
+      - alert: CgwardNriDisconnected
+        expr: cgward_nri_connected == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The NRI plugin on {{ $labels.instance }} is not connected, so containers start unchecked.
+          description: Run `cgward doctor` on the node. It says whether NRI is off.
+
+      - alert: CgwardNriLate
+        expr: increase(cgward_nri_calls_total{result="late"}[15m]) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: The NRI plugin on {{ $labels.instance }} keeps letting containers start before it has checked them.
+          description: systemd or the disk is slow, or the agent is short of CPU.
 
       # A textfile outlives its agent, so this also finds an agent that has ended.
       - alert: CgwardScanStale

@@ -27,6 +27,12 @@ install:
   fromHandler: ""
   binDir: /usr/local/bin
 
+nri:
+  # Check each container of the stock shim through NRI. containerd 2 needs no change for that.
+  enabled: false
+  # Repair and refuse, and not only record.
+  enforce: false
+
 repair:
   # Mend drifted containers and pods of every handler.
   enabled: false

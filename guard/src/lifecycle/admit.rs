@@ -31,6 +31,15 @@ pub struct Admission<'a> {
     pub runtime_is_crun: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Identity<'a> {
+    /// containerd's, not the pod's.
+    pub namespace: &'a str,
+    pub id: &'a str,
+    /// Where the container's plan is saved.
+    pub directory: &'a Path,
+}
+
 impl PodGuard {
     pub async fn admit(&self, admission: Admission<'_>) -> Result<ContainerGuard, RuleRefusal> {
         let began = self.host.now();
@@ -41,30 +50,13 @@ impl PodGuard {
                 .unknown(Rule::Verify, &format!("cannot read the spec's cgroup settings: {error}"));
             Spec::default()
         });
-        let has_unit = form_of(&asked.cgroups_path, handler).unwrap_or(handler) == Driver::Systemd;
-        let node = self.host.describe(has_unit).await.inspect_err(|error| {
-            judge.unknown(Rule::Verify, &format!("cannot see the node's cgroups: {error}"))
-        });
-        let subject = asked.subject_in(admission.namespace, admission.id);
-        let mut guard = ContainerGuard {
-            host: self.host.clone(),
-            handler,
-            runtime_is_crun: admission.runtime_is_crun,
-            placement: Placement::unchecked(handler),
-            node: node.ok(),
-            journal: Arc::new(Journal::new(
-                self.host.clone(),
-                admission.id,
-                admission.bundle,
-                subject,
-            )),
-            current: Mutex::default(),
-            pending: Mutex::default(),
-            cgroup: Default::default(),
-            write_back: self.write_back.clone(),
-            has_ended: false.into(),
-            admission_time: Duration::ZERO,
+        let identity = Identity {
+            namespace: admission.namespace,
+            id: admission.id,
+            directory: admission.bundle,
         };
+        let mut guard =
+            self.unplanned(identity, &asked, handler, admission.runtime_is_crun, &mut judge).await;
         let planned = self.plan(&mut guard, &asked, &mut judge).map(|plan| {
             guard.prepare(&plan, admission.spec, &mut judge);
             *lock(&guard.current) = Current { asked, plan };
@@ -78,7 +70,41 @@ impl PodGuard {
         planned.map(|()| guard)
     }
 
-    fn plan(
+    pub(super) async fn unplanned(
+        &self,
+        identity: Identity<'_>,
+        asked: &Spec,
+        handler: Driver,
+        runtime_is_crun: bool,
+        judge: &mut Judge,
+    ) -> ContainerGuard {
+        let has_unit = form_of(&asked.cgroups_path, handler).unwrap_or(handler) == Driver::Systemd;
+        let node = self.host.describe(has_unit).await.inspect_err(|error| {
+            judge.unknown(Rule::Verify, &format!("cannot see the node's cgroups: {error}"))
+        });
+        let subject = asked.subject_in(identity.namespace, identity.id);
+        ContainerGuard {
+            host: self.host.clone(),
+            handler,
+            runtime_is_crun,
+            placement: Placement::unchecked(handler),
+            node: node.ok(),
+            journal: Arc::new(Journal::new(
+                self.host.clone(),
+                identity.id,
+                identity.directory,
+                subject,
+            )),
+            current: Mutex::default(),
+            pending: Mutex::default(),
+            cgroup: Default::default(),
+            write_back: self.write_back.clone(),
+            has_ended: false.into(),
+            admission_time: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn plan(
         &self,
         guard: &mut ContainerGuard,
         asked: &Spec,

@@ -30,7 +30,7 @@ impl ContainerGuard {
         Ok(())
     }
 
-    async fn check_created(
+    pub(super) async fn check_created(
         &self,
         pid: i32,
         is_restored: bool,

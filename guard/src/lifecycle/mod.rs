@@ -5,6 +5,7 @@ mod admit;
 mod confirm;
 mod hold;
 mod journal;
+mod plugin;
 mod update;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,8 +26,9 @@ use cgward_policy::spec::{LinuxResources, Spec};
 use cgward_policy::table::Role;
 use cgward_policy::verdict::{Judge, Note, Outcome};
 
-pub use self::admit::Admission;
+pub use self::admit::{Admission, Identity};
 use self::journal::Journal;
+pub use self::plugin::{FollowedContainer, PluginGuard, Verdict};
 pub use self::update::UpdateError;
 use crate::ownership::OwnedCgroup;
 use crate::write_back::WriteBack;
@@ -65,7 +67,7 @@ pub struct ContainerGuard {
 }
 
 #[derive(Clone, Default)]
-struct Current {
+pub(super) struct Current {
     asked: Spec,
     plan: ContainerPlan,
 }

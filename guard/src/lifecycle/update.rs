@@ -29,8 +29,8 @@ impl<E> From<RuleRefusal> for UpdateError<E> {
 }
 
 /// An update that the rules let through.
-struct PlannedUpdate {
-    next: Current,
+pub(super) struct PlannedUpdate {
+    pub next: Current,
     /// The limits that the request names.
     named: Vec<Limit>,
     /// What to give the runtime.
@@ -119,7 +119,7 @@ impl ContainerGuard {
     }
 
     /// `None` if the request cannot be read, which leaves it to the runtime.
-    fn plan_update(
+    pub(super) fn plan_update(
         &self,
         request: &[u8],
         earlier: &Current,
@@ -179,7 +179,7 @@ impl ContainerGuard {
     }
 }
 
-fn check_memory(
+pub(super) fn check_memory(
     host: &dyn Host,
     owned: &OwnedCgroup,
     plan: &ContainerPlan,
@@ -203,7 +203,7 @@ fn check_memory(
 
 /// Makes the CPU writes that the kernel would refuse in the order that runtimes and systemd use:
 /// a burst must fall before its quota, and on v1 the period must move while the quota is lifted.
-fn write_ahead_of_runtime(
+pub(super) fn write_ahead_of_runtime(
     host: &dyn Host,
     owned: &OwnedCgroup,
     plan: &ContainerPlan,

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::kept_pod::KeptPod;
 use super::{SHIMS, Sizes, cpu_in, interleave, milliseconds, table};
+use crate::cri::KeptPod;
 use crate::trial::Trial;
 
 /// The shim logs the time of its checks only at the debug level, which would slow the other measures.

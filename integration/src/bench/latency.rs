@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::kept_pod::KeptPod;
 use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table};
+use crate::cri::KeptPod;
 use crate::cri::Runtime;
 use crate::task::Bundle;
 use crate::trial::Trial;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::kept_pod::KeptPod;
 use super::{SHIMS, Sizes, Subject, checks, interleave, table};
+use crate::cri::KeptPod;
 use crate::cri::{Connection, Runtime};
 use crate::trial::{MIB, Trial, in_parallel};
 

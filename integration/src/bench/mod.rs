@@ -3,21 +3,21 @@
 
 pub mod chart;
 mod checks;
-mod kept_pod;
 mod latency;
 mod memory;
 mod output;
+mod plugin;
 mod table;
 
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::cri::{Runtime, Shim};
+use crate::cri::Runtime;
 use crate::machine::{Ingredients, Machine};
 use crate::nodes;
 use crate::product::Product;
-use crate::trial::Trial;
+use crate::trial::{Setup, Trial};
 
 #[derive(clap::Args)]
 pub struct Sizes {
@@ -47,6 +47,7 @@ enum Part {
     Checks,
     Output,
     Memory,
+    Plugin,
 }
 
 /// Ratios are relative to the first.
@@ -77,7 +78,7 @@ pub fn run(sizes: &Sizes) -> Result<()> {
     let machine = Machine::acquire("the benchmark")?;
     let guest = machine.fresh(&node)?;
     product.install(&guest, node.node)?;
-    let t = Trial::new(guest, node.node, Shim::Cgward, true)?;
+    let t = Trial::new(guest, node.node, Setup::Cgward, true)?;
     t.sh(include_str!("../../guest/tools/both-stock-shims.sh"))?;
     t.wait_for_containerd()?;
 
@@ -94,6 +95,9 @@ pub fn run(sizes: &Sizes) -> Result<()> {
     }
     if wanted(Part::Memory) {
         memory::measure(&t, sizes)?;
+    }
+    if wanted(Part::Plugin) {
+        plugin::measure(&t, sizes)?;
     }
     Ok(())
 }

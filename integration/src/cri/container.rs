@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::connection::resources_message;
 use super::{Cgroup, IMAGE, Pod, merge};
+use crate::checks::ensure_refused;
 use crate::trial::{Trial, wait_until};
 
 pub struct ContainerBuilder<'p> {
@@ -75,6 +76,19 @@ impl<'p> ContainerBuilder<'p> {
         container.start()?;
         Ok(container)
     }
+
+    /// `rule` refuses the container, and nothing of it is left. The shim does so when the container
+    /// is started, and the plugin may when it is created.
+    pub fn ensure_refused(self, rule: &str, details: &[&str]) -> Result<()> {
+        let trial = self.pod.trial;
+        let created = self.create();
+        if created.is_err() && trial.has_plugin {
+            return ensure_refused(created, rule, details);
+        }
+        let container = created?;
+        ensure_refused(container.start(), rule, details)?;
+        trial.ensure_nothing_left_of(&container.id)
+    }
 }
 
 pub struct Container<'p> {
@@ -99,6 +113,11 @@ pub struct Exit {
 }
 
 impl<'p> Container<'p> {
+    /// One that is known only by its id.
+    pub fn of(pod: &'p Pod<'p>, id: &str) -> Self {
+        Self { trial: pod.trial, pod, id: id.to_owned(), name: id.to_owned(), config: Value::Null }
+    }
+
     pub fn start(&self) -> Result<()> {
         self.crictl(&["start"])
     }

@@ -7,6 +7,7 @@
 mod cgroup;
 mod connection;
 mod container;
+mod kept_pod;
 mod pod;
 
 use std::io::Write;
@@ -20,6 +21,7 @@ use tempfile::{NamedTempFile, TempDir};
 pub use self::cgroup::Cgroup;
 pub use self::connection::Connection;
 pub use self::container::{Container, ContainerBuilder, Exit};
+pub use self::kept_pod::KeptPod;
 pub use self::pod::{Driver, Pod, PodBuilder, Runtime, Shim};
 use crate::cache;
 use crate::guest::{Forward, Guest};

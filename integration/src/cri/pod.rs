@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Cgroup, ContainerBuilder, merge};
-use crate::trial::Trial;
+use crate::trial::{Setup, Trial};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Shim {
@@ -41,7 +41,7 @@ macro_rules! display_in_lowercase {
         }
     )*};
 }
-display_in_lowercase!(Shim, Driver, Runtime);
+display_in_lowercase!(Setup, Shim, Driver, Runtime);
 
 /// CRI's `NamespaceMode`.
 const POD: u8 = 0;
@@ -219,6 +219,22 @@ impl<'t> Pod<'t> {
 
     pub fn inspect(&self) -> Result<Value> {
         self.trial.cri.crictl_json(&["inspectp", &self.id])
+    }
+
+    /// The record has this action of this rule, for the pod or one of its containers.
+    pub fn ensure_event(&self, rule: &str, action: &str) -> Result<()> {
+        let events = self.trial.cgward("events")?;
+        let matches = |event: &Value| {
+            let subject = &event["subject"];
+            (event["id"] == rule && event["action"] == action)
+                && (subject["namespace"] == "lab" && subject["pod"] == self.name)
+        };
+        ensure!(
+            events.findings().iter().any(matches),
+            "{self:?} has no {action} in {}",
+            events.json
+        );
+        Ok(())
     }
 
     pub fn shim_pid(&self) -> Result<u32> {

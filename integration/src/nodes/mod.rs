@@ -17,6 +17,7 @@ pub static ALL: &[&Node] = &[
     &V2_252,
     &CONTAINERD_2,
     &versions::CONTAINERD_2_0,
+    &versions::CONTAINERD_2_0_ON_V1,
     &versions::CONTAINERD_2_4,
     &docker::DOCKER,
     &kubelet::KUBELET,
@@ -24,6 +25,10 @@ pub static ALL: &[&Node] = &[
     &unusual::NO_SYSTEMD,
     &unusual::NESTED,
 ];
+
+/// Where the rules are tried through NRI: containerd 1.7, 2.0 and 2.4, and cgroup v1.
+pub const PLUGIN_NODES: &[&str] = &["v2", "containerd-2.0", "containerd-2.4", "v1-2.0"];
+pub const PLUGIN_NODES_V2: &[&str] = PLUGIN_NODES.split_at(3).0;
 
 /// A change to any field but `about` and `after_install` costs one boot, never a download.
 pub struct Node {

@@ -1,6 +1,6 @@
 //! Nodes that add other releases of containerd and runc.
 
-use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM};
+use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM, V1};
 use crate::cache::{self, Recipe};
 
 const CONTAINERD_TESTS: Recipe = Recipe::new("containerd-tests", &["recipes/containerd-tests.sh"]);
@@ -20,6 +20,15 @@ pub const CONTAINERD_2_0: Node = Node {
         "ln -f /lab/containerd-2.0/* /usr/bin/; ln -f /lab/runc/runc /usr/sbin/runc",
     ],
     ..CONTAINERD_2
+};
+
+pub const CONTAINERD_2_0_ON_V1: Node = Node {
+    name: "v1-2.0",
+    about: "cgroup v1, systemd 252, containerd 2.0 (Debian 12)",
+    programs: &[cache::CONTAINERD_2_0],
+    configure: &["ln -f /lab/containerd-2.0/* /usr/bin/", SYSTEM, CONTAINERD],
+    after_install: CONTAINERD_2.after_install,
+    ..V1
 };
 
 pub const CONTAINERD_2_4: Node = Node {

@@ -5,18 +5,30 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("bandwidth/short-period", short_period)
         .on(&["v1"])
-        .long_on(&["v2", "v2-252"]),
+        .long_on(&["v2", "v2-252"])
+        .with_plugin_on(PLUGIN_NODES),
     Scenario::regression("bandwidth/updates-at-the-pod-limit", updates_at_the_pod_limit)
-        .long_on(&["v1"]),
+        .long_on(&["v1"])
+        .with_plugin_on(&["v1-2.0"]),
     Scenario::regression("bandwidth/period-without-a-quota", period_without_a_quota)
         .on(&["v1"])
-        .long_on(&["v2", "v2-252"]),
+        .long_on(&["v2", "v2-252"])
+        .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("bandwidth/lifted-quota", lifted_quota)
         .long_on(&["v1", "v2", "v2-252"])
-        .no_fault_on(&["v2"]),
-    Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod).on(&["v1"]),
-    Scenario::fault("bandwidth/rescaled", rescaled).on(&["v2"]).long_on(&["v1", "v2-252"]),
-    Scenario::fault("bandwidth/inexpressible", inexpressible).on(&["v2"]).long_on(&["v1"]),
+        .no_fault_on(&["v2"])
+        .with_plugin_on(PLUGIN_NODES),
+    Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod)
+        .on(&["v1"])
+        .with_plugin_on(&["v1-2.0"]),
+    Scenario::fault("bandwidth/rescaled", rescaled)
+        .on(&["v2"])
+        .long_on(&["v1", "v2-252"])
+        .with_plugin_on(PLUGIN_NODES),
+    Scenario::fault("bandwidth/inexpressible", inexpressible)
+        .on(&["v2"])
+        .long_on(&["v1"])
+        .with_plugin_on(PLUGIN_NODES),
 ];
 
 /// Checks the kernel's pair now and after the shake.
@@ -129,9 +141,10 @@ fn rescaled(t: &Trial) -> Result<()> {
     for (app, pair) in apps {
         ensure_eq("the pair after an update and the shake", app.cgroup()?.cpu()?, pair)?;
     }
+    let unit = if t.has_plugin { "cgward-agent" } else { "containerd" };
     let logged =
-        t.sh("journalctl --unit containerd --output cat")?.matches("cpu-bandwidth").count();
-    ensure!(logged >= 3, "containerd's log mentions {logged} of the 3 repairs");
+        t.sh(format!("journalctl --unit {unit} --output cat"))?.matches("cpu-bandwidth").count();
+    ensure!(logged >= 3, "the log of {unit} mentions {logged} of the 3 repairs");
     Ok(())
 }
 
@@ -139,11 +152,11 @@ fn rescaled(t: &Trial) -> Result<()> {
 fn inexpressible(t: &Trial) -> Result<()> {
     for driver in [Driver::Cgroupfs, Driver::Systemd] {
         let pod = t.pod().driver(driver).run()?;
-        let app = pod.container().cpu(77, 900_000).create()?;
-        ensure_refused(app.start(), "cpu-bandwidth", &["77", "900000", "1000", "1000000"])
+        let container = pod.container().cpu(77, 900_000);
+        container
+            .ensure_refused("cpu-bandwidth", &["77", "900000", "1000", "1000000"])
             .is_the_fault_if("invalid argument")?;
-        app.ensure_event("cpu-bandwidth", "refused")?;
-        t.ensure_nothing_left_of(&app.id)?;
+        pod.ensure_event("cpu-bandwidth", "refused")?;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .needs(&[cache::CRITEST])
         .long_on(&["v1"]),
     // The stock shim passes this spec or fails it by chance; `oom/fast` repeats the race to show that.
-    part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))),
+    part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))).with_plugin_on(&[]),
 ];
 
 const CONTAINERS: &str = r"\[k8s.io\] Container ";
@@ -28,7 +28,10 @@ const UNKNOWN_IDS: &str = "Idempotence Stop.* if not found";
 const NEEDS_A_REGISTRY: &str = "Image Manager";
 
 const fn part(scenario: Scenario) -> Scenario {
-    scenario.needs(&[cache::CRITEST]).long_on(&["v2", "containerd-2", "v1"])
+    scenario
+        .needs(&[cache::CRITEST])
+        .long_on(&["v2", "containerd-2", "v1"])
+        .with_plugin_on(&["containerd-2"])
 }
 
 fn rest(t: &Trial) -> Result<()> {
@@ -46,7 +49,7 @@ fn unknown_ids(t: &Trial) -> Result<()> {
 
 fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
     t.sh(include_str!("../../guest/tools/critest-images.sh"))?;
-    if !t.is_stock() {
+    if t.shim == Shim::Cgward {
         // No spec can then pass by way of the default handler.
         t.sh("chmod -x /usr/bin/containerd-shim-runc-v2")?;
     }

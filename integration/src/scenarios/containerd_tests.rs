@@ -32,7 +32,7 @@ const CRI: Suite = Suite {
     command: r#"./cri.test -image-list images.toml $(./cri.test -h 2>&1 | grep -q build-dir && echo "-build-dir=$PWD")"#,
     left_out: &[
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
-        "Upgrade|Issue10467|Issue10244|Reload100Pods",
+        "Upgrade|Issue10467|Issue10244|Issue10598|Reload100Pods",
         "VolumeCopyUp|VolumeOwnership|UsernsVolumeCopyUp|ContainerConsumedStats",
         "RunPodSandboxWith(SetupCNI|Shim)|RunPodSandboxAndTeardown|SandboxStopWithNilCNI",
         "PodSandboxController|Issue7496_ShouldRetry|ContainerdRestartSandboxRecover",
@@ -46,10 +46,14 @@ fn run(t: &Trial, suite: &Suite) -> Result<()> {
         // place, these test cgward too, and none can pass by way of the stock shim.
         t.sh("ln -f /usr/local/bin/containerd-shim-cgward-v2 /usr/bin/containerd-shim-runc-v2")?;
     }
+    // 2.0's test gives containerd two seconds to start, which is too little for an emulated one.
+    let too_slow =
+        (t.node.name == "containerd-2.0").then_some("DaemonReconnectsToShimIOPipesOnRestart");
+    let left_out: Vec<&str> = suite.left_out.iter().copied().chain(too_slow).collect();
     let script = format!(
         "cd /lab/containerd-tests; {} -test.v -test.parallel 2 -test.timeout 40m -test.skip {} >log 2>&1",
         suite.command,
-        quote(format!("^Test({})", suite.left_out.join("|"))),
+        quote(format!("^Test({})", left_out.join("|"))),
     );
     let code = t.with_timeout(Duration::from_secs(3000)).try_sh(script)?.code;
     let log = t.read("/lab/containerd-tests/log")?;

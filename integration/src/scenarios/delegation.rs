@@ -3,10 +3,14 @@
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::fault("delegation/bare-parents", bare_parents).on(&["v2"]).long_on(&["v2-252"]),
+    Scenario::fault("delegation/bare-parents", bare_parents)
+        .on(&["v2"])
+        .long_on(&["v2-252"])
+        .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("delegation/disabled-controller", disabled_controller)
         .on(&["v2"])
-        .long_on(&["v2-252"]),
+        .long_on(&["v2-252"])
+        .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("delegation/busy-ancestor", busy_ancestor).on(&["v2"]).long_on(&["v2-252"]),
 ];
 

@@ -9,7 +9,10 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("driver/plain-parent", plain_parent)
         .on(&["v2"])
         .long_on(&["v1", "containerd-2"]),
-    Scenario::fault("driver/refuse", refuse).on(&["v2"]).long_on(&["v1", "containerd-2"]),
+    Scenario::fault("driver/refuse", refuse)
+        .on(&["v2"])
+        .long_on(&["v1", "containerd-2"])
+        .with_plugin_on(PLUGIN_NODES),
     Scenario::regression("driver/audit", audit).on(&["v2"]).long_on(&["v1"]),
 ];
 
@@ -50,15 +53,20 @@ fn plain_parent(t: &Trial) -> Result<()> {
 
 fn refuse(t: &Trial) -> Result<()> {
     t.configure("[rules]\ndriver = \"refuse\"\n")?;
-    for (pod, setting) in [
+    let mut mismatches = vec![
         (slice_under_cgroupfs(t), "SystemdCgroup = false"),
         (path_under_systemd(t), "SystemdCgroup = true"),
-    ] {
+    ];
+    if t.has_plugin {
+        // runc fails the second before containerd consults a plugin.
+        mismatches.pop();
+    }
+    for (pod, setting) in mismatches {
         let mut pod = pod.prepare()?;
         let outcome = pod.start();
         ensure_refused(outcome, "driver", &[pod.slice().unwrap_or(&pod.parent), setting])
             .is_the_fault_if(ACCEPTED)?;
-        ensure_pod_event(&pod, "refused")?;
+        pod.ensure_event("driver", "refused")?;
     }
     t.ensure_nothing_left()
 }
@@ -76,19 +84,8 @@ fn audit(t: &Trial) -> Result<()> {
     ensure!(error.to_string().contains("slice:prefix:name"), "not runc's own error: {error}");
 
     if !t.is_stock() {
-        ensure_pod_event(&escaping, "would-repair")?;
-        ensure_pod_event(&failing, "would-repair")?;
+        escaping.ensure_event("driver", "would-repair")?;
+        failing.ensure_event("driver", "would-repair")?;
     }
     t.ensure_nothing_left()
-}
-
-fn ensure_pod_event(pod: &Pod, action: &str) -> Result<()> {
-    let events = pod.trial.cgward("events")?;
-    let matches = |event: &Value| {
-        let subject = &event["subject"];
-        (event["id"] == "driver" && event["action"] == action)
-            && (subject["namespace"] == "lab" && subject["pod"] == pod.name)
-    };
-    ensure!(events.findings().iter().any(matches), "{pod:?} has no {action} in {}", events.json);
-    Ok(())
 }

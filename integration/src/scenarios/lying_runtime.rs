@@ -3,9 +3,17 @@
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::fault("lying-runtime/wrong-limit", wrong_limit).on(&["v2"]).long_on(&["v1"]),
-    Scenario::fault("lying-runtime/wrong-cgroup", wrong_cgroup).on(&["v2"]).long_on(&["v1"]),
-    Scenario::fault("lying-runtime/ignored-write", ignored_write).long_on(&["v1"]),
+    Scenario::fault("lying-runtime/wrong-limit", wrong_limit)
+        .on(&["v2"])
+        .long_on(&["v1"])
+        .with_plugin_on(PLUGIN_NODES),
+    Scenario::fault("lying-runtime/wrong-cgroup", wrong_cgroup)
+        .on(&["v2"])
+        .long_on(&["v1"])
+        .with_plugin_on(PLUGIN_NODES),
+    Scenario::fault("lying-runtime/ignored-write", ignored_write)
+        .long_on(&["v1"])
+        .with_plugin_on(&["v1-2.0"]),
 ];
 
 /// Runs a pod whose runtime then follows each `create` with `sabotage`. That script has the new

@@ -16,6 +16,7 @@ mod install;
 mod limits;
 mod lying_runtime;
 mod model;
+mod nri;
 mod ordinary;
 mod repair;
 mod shim;
@@ -48,8 +49,11 @@ const TOPICS: &[&[Scenario]] = &[
     install::packages::SCENARIOS,
     install::faults::SCENARIOS,
     agent::SCENARIOS,
+    nri::plugin::SCENARIOS,
+    nri::outages::SCENARIOS,
     cluster::values::SCENARIOS,
     cluster::pods::SCENARIOS,
+    cluster::nri::SCENARIOS,
     cluster::release::SCENARIOS,
     cluster::plugin::SCENARIOS,
     cluster::healthy_pods::SCENARIOS,
@@ -92,7 +96,7 @@ mod tests {
         let mut names = BTreeSet::new();
         for scenario in super::all() {
             assert!(names.insert(scenario.name), "two scenarios are named {}", scenario.name);
-            let nodes = [scenario.nodes, scenario.long_nodes].concat();
+            let nodes = scenario.all_nodes();
             assert!(!nodes.is_empty(), "{} runs nowhere", scenario.name);
             for node in nodes {
                 crate::nodes::named(node).unwrap();
@@ -104,7 +108,7 @@ mod tests {
     fn a_fault_is_shown_on_some_of_its_nodes() {
         for scenario in super::all() {
             let Scenario { name, kind, fault_free_nodes, .. } = scenario;
-            let nodes = [scenario.nodes, scenario.long_nodes].concat();
+            let nodes = scenario.all_nodes();
             for node in *fault_free_nodes {
                 assert_eq!(*kind, Kind::Fault, "{name} has no fault to be free of");
                 assert!(nodes.contains(node), "{name} does not run on {node}");

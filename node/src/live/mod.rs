@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cgward_host::plugin_status::PluginStatus;
 use cgward_policy::CgroupVersion;
 
 use crate::version::Version;
@@ -25,6 +26,7 @@ pub struct Live {
     pub missing_controllers: Vec<(&'static str, MissingCause)>,
     /// containerd's own word on its files: nothing if it would load them, or else its reason.
     pub config_refusal: Observed<Option<String>>,
+    pub plugin: Observed<Option<Plugin>>,
     pub pins: Observed<BTreeMap<&'static str, ControllerPin>>,
     pub realtime: Realtime,
     pub logind_delay: Observed<Duration>,
@@ -35,6 +37,14 @@ pub struct Live {
     pub runc: BTreeMap<PathBuf, Version>,
     /// The files that were written after their daemon started.
     pub edited: Vec<EditedFile>,
+}
+
+/// An NRI plugin that runs, or that has ended without being told to.
+#[derive(Clone, Debug)]
+pub struct Plugin {
+    pub status: PluginStatus,
+    pub is_running: bool,
+    pub has_socket: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use cgward_host::bus::Bus;
 use cgward_host::cgroup::Mounts;
 use cgward_host::logind;
+use cgward_host::plugin_status::{self, PluginStatus};
 use cgward_policy::CgroupVersion;
 use cgward_policy::finding::Status;
 use cgward_proto::grpc::Channel;
@@ -14,7 +15,7 @@ use crate::containerd::{Handler, dump};
 use crate::kubelet::Kubelet;
 use crate::launch::Launch;
 use crate::live::controllers::{self, Realtime};
-use crate::live::{EditedFile, Live, Observed, PIN_UNIT, leftovers};
+use crate::live::{EditedFile, Live, Observed, PIN_UNIT, Plugin, leftovers};
 use crate::node::Node;
 use crate::process::Process;
 use crate::root::{Root, file_name};
@@ -59,6 +60,7 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
             .unwrap_or_default(),
         realtime: if is_v2 { controllers::realtime(root) } else { Realtime::default() },
         edited: edited(node, root),
+        plugin: plugin(),
         cgroup_version,
         pins,
         logind_delay,
@@ -72,6 +74,17 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
 
 fn text(error: impl ToString) -> String {
     error.to_string()
+}
+
+fn plugin() -> Observed<Option<Plugin>> {
+    let status =
+        PluginStatus::read().map_err(|error| format!("cannot read its status: {error}"))?;
+    let describe = |status: PluginStatus| Plugin {
+        is_running: plugin_status::is_running(),
+        has_socket: status.socket.exists(),
+        status,
+    };
+    Ok(status.map(describe))
 }
 
 async fn config_refusal(node: &Node, root: &Root) -> Observed<Option<String>> {

@@ -39,6 +39,9 @@ spec:
       {{- $args := list "--in-child" "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds)) }}
       {{- $args = append $args (printf "--listen=[::]:%d" (int $values.agent.port)) }}
       {{- if $values.agent.podMetrics }}{{ $args = append $args "--pod-metrics" }}{{ end }}
+      {{- /* `helm upgrade --reuse-values` from a release without NRI leaves the whole table out. */}}
+      {{- if ($values.nri).enabled }}{{ $args = append $args "--nri" }}{{ end }}
+      {{- if ($values.nri).enforce }}{{ $args = append $args "--nri-enforce" }}{{ end }}
       {{- if $values.repair.enabled }}
         {{- $args = concat $args (list "--repair" (printf "--max-repairs=%d" (int $values.repair.maxPerMinute))) }}
       {{- end }}

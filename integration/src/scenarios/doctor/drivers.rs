@@ -40,7 +40,7 @@ fn odd_handler(t: &Trial) -> Result<()> {
     expect(&report, "restart-pending", "warn", &[CONTAINERD_CONFIG])?;
     restart_containerd(t)?;
     let details = ["second", CONTAINERD_CONFIG, KUBELET_CONFIG, "cgward fix"];
-    expect(&t.cgward("doctor")?, "driver-agreement", "fail", &details)?;
+    expect(&t.cgward("doctor")?, "driver-agreement", "warn", &details)?;
 
     let report = t.cgward("fix driver-agreement")?;
     expect(&report, "driver-agreement", "warn", &["systemctl restart containerd.service"])?;
@@ -79,7 +79,12 @@ fn cgroupfs_pods(t: &Trial) -> Result<()> {
     let cgroup = start_pod(t)?;
     ensure!(cgroup.contains("/system.slice/"), "the mismatch left the pod in {cgroup}");
     let report = t.cgward("doctor")?;
-    ensure_eq("failing handlers", having(&report, "driver-agreement", "fail").len(), 3)?;
+    let counts = ["fail", "warn"].map(|status| having(&report, "driver-agreement", status).len());
+    ensure_eq(
+        "failures, for the default handler, and warnings, for the idle ones",
+        counts,
+        [1, 2],
+    )?;
 
     remove_pods(t)?;
     t.sh(format!("sed -i '/^cgroupDriver/d; /^shutdownGrace/d' {KUBELET_CONFIG}"))?;

@@ -78,6 +78,11 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
             include_str!("../../../guest/tools/try-kubelet.sh")
         ))?;
         (started, tried) = (started + usize::from(outcome.code == 0), tried + 1);
+        t.note(format!(
+            "{settings:?} {} {}",
+            outcome.stdout.trim(),
+            failures.iter().map(|f| f["message"].to_string()).collect::<String>()
+        ));
         if failures.is_empty() != (outcome.code == 0) {
             differences.push(format!(
                 "{settings:?}: we say {}; the kubelet: {}",

@@ -6,18 +6,25 @@ use crate::prelude::*;
 use crate::task::{Bundle, Tasks};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::fault("durability/every-resource", every_resource).on(&["v2"]).long_on(&[
-        "v1",
-        "v2-252",
-        "containerd-2.4",
-    ]),
-    Scenario::fault("durability/exact-quota", exact_quota).long_on(&["v2"]),
-    Scenario::fault("durability/drop-in", drop_in).on(&["v2"]).long_on(&["v2-252"]),
+    Scenario::fault("durability/every-resource", every_resource)
+        .on(&["v2"])
+        .long_on(&["v1", "v2-252", "containerd-2.4"])
+        .with_plugin_on(PLUGIN_NODES),
+    Scenario::fault("durability/exact-quota", exact_quota)
+        .long_on(&["v2"])
+        .with_plugin_on(PLUGIN_NODES_V2),
+    Scenario::fault("durability/drop-in", drop_in)
+        .on(&["v2"])
+        .long_on(&["v2-252"])
+        .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),
     Scenario::fault("durability/tasks-above-the-default", tasks_above_the_default)
         .long_on(&["v2", "v2-252"])
-        .no_fault_on(&["v2"]),
-    Scenario::fault("durability/missing-key", missing_key).long_on(&["v2"]),
+        .no_fault_on(&["v2"])
+        .with_plugin_on(PLUGIN_NODES_V2),
+    Scenario::fault("durability/missing-key", missing_key)
+        .long_on(&["v2"])
+        .with_plugin_on(&["containerd-2.4"]),
     Scenario::single("durability/ignored-write", ignored_write).on(&["v1"]),
 ];
 
@@ -148,10 +155,10 @@ fn tasks_above_the_default(t: &Trial) -> Result<()> {
 
 fn missing_key(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
-    let app = pod.container().resources(json!({"unified": {"memory.nonesuch": "1"}})).create()?;
-    ensure_refused(app.start(), "verify", &["memory.nonesuch", "this kernel"])
-        .is_the_fault_if("no such file or directory")?;
-    t.ensure_nothing_left_of(&app.id)
+    let container = pod.container().resources(json!({"unified": {"memory.nonesuch": "1"}}));
+    container
+        .ensure_refused("verify", &["memory.nonesuch", "this kernel"])
+        .is_the_fault_if("no such file or directory")
 }
 
 fn ignored_write(t: &Trial) -> Result<()> {

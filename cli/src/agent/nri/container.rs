@@ -1,0 +1,262 @@
+//! Takes one container through its steps, in the order in which containerd reported them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cgward_guard::container::RuntimeOptions;
+use cgward_guard::lifecycle::{FollowedContainer, Identity, Verdict};
+use cgward_host::Host;
+use cgward_host::LiveHost;
+use cgward_host::bundle_state::BundleState;
+use cgward_host::files::read_limited;
+use cgward_host::record::Event as Recorded;
+use cgward_node::root::file_name;
+use cgward_nri::Changes;
+use cgward_nri::api::Event;
+use cgward_policy::config::Rule;
+use cgward_policy::finding::Subject;
+use cgward_policy::spec::{Edits, MAX_SPEC_BYTES, Spec};
+use cgward_policy::verdict::Note;
+use cgward_proto::containerd::CRI_NAMESPACE;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::convert;
+use super::worker::{Call, Shared};
+use crate::report::note;
+use crate::running::{self, Task};
+
+/// containerd does not report an update that has failed. One that it has not confirmed by then is
+/// taken to have.
+const UPDATE_DEADLINE: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_secs(30);
+
+pub(super) enum Step {
+    Call(Box<Call>),
+    /// It runs, with this process.
+    Adopt(u32),
+}
+
+struct Container {
+    shared: Rc<Shared>,
+    id: String,
+    directory: PathBuf,
+    /// Zero until it has been started.
+    pid: u32,
+    followed: Option<FollowedContainer>,
+    /// When to adopt it, unless a step makes that needless first.
+    adopt_at: Option<Instant>,
+}
+
+/// Ends when its queue is closed.
+pub(super) async fn follow(
+    shared: Rc<Shared>,
+    id: String,
+    directory: PathBuf,
+    mut steps: mpsc::UnboundedReceiver<Step>,
+) {
+    let mut container =
+        Container { shared: shared.clone(), id, directory, pid: 0, followed: None, adopt_at: None };
+    loop {
+        let adopt_at = container.adopt_at;
+        let turn = async {
+            sleep_until(adopt_at?).await;
+            shared.adoptions.acquire().await.ok()
+        };
+        tokio::select! {
+            biased;
+            step = steps.recv() => match step {
+                None => return,
+                Some(Step::Adopt(pid)) => {
+                    container.pid = pid;
+                    container.adopt_at.get_or_insert_with(Instant::now);
+                }
+                Some(Step::Call(call)) => {
+                    let subject = convert::subject_of(&call.notice);
+                    if let Err(error) = Box::pin(container.take(*call)).await {
+                        container.record_unknown(subject, &error);
+                    }
+                }
+            },
+            Some(_turn) = turn => {
+                if let Err(error) = Box::pin(container.adopt()).await {
+                    container.record_unknown(Task::of_cri(&container.id, 0).subject(), &error);
+                }
+            }
+        }
+    }
+}
+
+pub(super) async fn check_sandbox(shared: Rc<Shared>, Call { notice, reply, .. }: Call) {
+    let sandbox = Task::of_cri(&notice.pod.id, notice.pod.pid);
+    let found = async {
+        let Some((bundle, runtime)) = stock_runtime(&sandbox)? else { return Ok(None) };
+        let identity = Identity { namespace: CRI_NAMESPACE, id: &sandbox.id, directory: &bundle };
+        anyhow::Ok(Some(shared.guard.follow(identity, &spec_in(&bundle)?, &runtime).await))
+    };
+    match found.await {
+        Ok(Some(followed)) => {
+            followed.check_sandbox(sandbox.pid, answer(reply, |_| Changes::default()))
+        }
+        Ok(None) => {}
+        Err(error) => record_unknown(&sandbox.id, convert::subject_of(&notice), &error),
+    }
+}
+
+impl Container {
+    async fn take(&mut self, Call { event, notice, sees_unified, reply }: Call) -> Result<()> {
+        let sandbox = Task::of_cri(&notice.pod.id, notice.pod.pid);
+        if notice.container.pid != 0 {
+            self.pid = notice.container.pid;
+        }
+        let unchanged = |_: &Edits| Changes::default();
+        if event == Event::START_CONTAINER {
+            let Some((bundle, runtime)) = stock_runtime(&self.task())? else { return Ok(()) };
+            let (spec, pid) = (spec_in(&bundle)?, self.task().pid);
+            self.adopt_at = None;
+            let answer = killing_if_refused(pid, answer(reply, unchanged));
+            self.followed(&spec, &runtime).await?.start(spec, pid, answer).await;
+            return Ok(());
+        }
+        let is_adoption_due = self.adopt_at.is_some_and(|at| at <= Instant::now());
+        if self.pid != 0
+            && (self.followed.is_none() || is_adoption_due)
+            && event == Event::UPDATE_CONTAINER
+        {
+            self.adopt().await?;
+        }
+        if self.followed.is_none() {
+            // A sandbox that has ended can start no container, and shows no shim.
+            let Some((_, runtime)) = stock_runtime(&sandbox)? else { return Ok(()) };
+            self.followed(&convert::spec_of(&notice), &runtime).await?;
+            self.adopt_at = (self.pid != 0).then(Instant::now);
+        }
+        let Some(followed) = &mut self.followed else { return Ok(()) };
+        let asked = followed.asked();
+        match event {
+            Event::CREATE_CONTAINER => followed.create(
+                sees_unified,
+                answer(reply, |edits| convert::create_changes(&asked, edits)),
+            ),
+            Event::UPDATE_CONTAINER => {
+                let request = convert::resources_of(&notice.resources);
+                followed.update(
+                    &request,
+                    answer(reply, |edits| convert::update_changes(&request, &asked, edits)),
+                );
+                self.adopt_at = (self.pid != 0).then(|| Instant::now() + UPDATE_DEADLINE);
+            }
+            Event::POST_UPDATE_CONTAINER => {
+                let (spec, _) =
+                    running::stored(&self.shared.containerd().await?, CRI_NAMESPACE, &self.id)
+                        .await?;
+                followed.updated(spec, answer(reply, unchanged)).await;
+                self.adopt_at.take_if(|at| *at > Instant::now());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn adopt(&mut self) -> Result<()> {
+        self.adopt_at = None;
+        let task = self.task();
+        let Some((_, runtime)) = stock_runtime(&task)? else { return Ok(()) };
+        let container = task.describe(&self.shared.containerd().await?, true).await?;
+        // `ctr` can run containers in CRI's namespace too, and NRI reports nothing of those.
+        let Subject { pod, container: name, .. } = &container.spec.subject;
+        if pod.is_some() && name.as_deref() != Some("sandbox") {
+            self.followed(&container.spec, &runtime).await?.adopt(&container).await;
+        }
+        Ok(())
+    }
+
+    async fn followed(
+        &mut self,
+        spec: &Spec,
+        runtime: &RuntimeOptions,
+    ) -> Result<&mut FollowedContainer> {
+        let followed = match self.followed.take() {
+            Some(followed) => followed,
+            None => {
+                fs::create_dir_all(&self.directory)
+                    .context("cannot make a directory for its plan")?;
+                let identity =
+                    Identity { namespace: CRI_NAMESPACE, id: &self.id, directory: &self.directory };
+                self.shared.guard.follow(identity, spec, runtime).await
+            }
+        };
+        Ok(self.followed.insert(followed))
+    }
+
+    fn task(&self) -> Task {
+        Task::of_cri(&self.id, self.pid)
+    }
+
+    fn record_unknown(&mut self, subject: Subject, error: &anyhow::Error) {
+        let is_running = self.pid != 0 && !self.task().has_exited();
+        if is_running || self.pid == 0 {
+            self.shared.disconnect();
+            record_unknown(&self.id, subject, error);
+        }
+        self.adopt_at = is_running.then(|| Instant::now() + RETRY);
+    }
+}
+
+fn record_unknown(id: &str, subject: Subject, error: &anyhow::Error) {
+    let mut unknown =
+        Note::unknown(Rule::Verify.id(), &format!("the plugin could not check it: {error:#}"));
+    note(&format!("{subject}: {}", unknown.finding.message));
+    unknown.finding.subject = Some(subject);
+    let _ = LiveHost::SHIM.record(&[Recorded::now(id, unknown)]);
+}
+
+/// The task's bundle and its runtime, if the stock shim runs it with a runtime like runc. `None`
+/// under cgward's own shim, which applies the rules itself, and for a task that has ended.
+fn stock_runtime(task: &Task) -> Result<Option<(PathBuf, RuntimeOptions)>> {
+    let shim = task.shim_pid().and_then(|pid| fs::read_link(format!("/proc/{pid}/exe")).ok());
+    if !shim.is_some_and(|shim| file_name(&shim).starts_with("containerd-shim-runc")) {
+        return Ok(None);
+    }
+    let bundle = task.bundle().context("its bundle was not found")?;
+    let runtime = RuntimeOptions::of_bundle(&LiveHost::SHIM, &bundle)?;
+    // Someone may have put our shim in the stock one's place.
+    let is_ours = BundleState::load(&LiveHost::SHIM, &bundle)?.is_some();
+    Ok((!is_ours && runtime.sandboxed_runtime("").is_none()).then_some((bundle, runtime)))
+}
+
+fn spec_in(bundle: &Path) -> Result<Spec> {
+    let bytes = read_limited(&bundle.join("config.json"), MAX_SPEC_BYTES);
+    bytes.and_then(|bytes| Ok(Spec::parse(&bytes)?)).context("cannot read its spec")
+}
+
+fn answer(
+    reply: oneshot::Sender<Result<Changes, String>>,
+    changes: impl FnOnce(&Edits) -> Changes,
+) -> impl FnOnce(Verdict) -> bool {
+    move |verdict| {
+        reply.send(verdict.map(|edits| changes(&edits)).map_err(|it| it.to_string())).is_ok()
+    }
+}
+
+/// The stock shim ends a refused container by killing what is in its cgroup. A process that was
+/// refused for being elsewhere would wait for ever, and keep its bundle mounted.
+fn killing_if_refused(
+    pid: i32,
+    answer: impl FnOnce(Verdict) -> bool,
+) -> impl FnOnce(Verdict) -> bool {
+    move |verdict| {
+        // Opened before the answer, after which the pid may become another process's.
+        let refused = Pid::from_raw(pid.max(0)).filter(|_| verdict.is_err());
+        let refused = refused.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let is_heeded = answer(verdict);
+        if let Some(process) = refused.filter(|_| is_heeded) {
+            let _ = pidfd_send_signal(process, Signal::KILL);
+        }
+        is_heeded
+    }
+}

@@ -1,0 +1,144 @@
+//! `cgward agent --nri`: the shim's rules for containers of the stock shim, as an NRI plugin.
+//!
+//! It has two threads of its own. One only talks to containerd, so that it can always answer in
+//! time. The other reads and writes the node. The agent's scans run on neither.
+
+mod connection;
+mod container;
+pub mod convert;
+mod worker;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use cgward_host::plugin_status::{PluginLock, PluginStatus};
+use clap::value_parser;
+use nix::sys::signal::SigSet;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::Global;
+use crate::report::note;
+use worker::Job;
+
+/// For a repair that is under way when the agent is told to stop.
+const STOP_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Also be an NRI plugin, which checks each container of the stock shim before it starts
+    #[arg(long, conflicts_with_all = ["sysroot", "once"])]
+    nri: bool,
+    /// Have the plugin repair and refuse as /etc/cgward/config.toml says, and not only audit
+    #[arg(long, requires = "nri")]
+    nri_enforce: bool,
+    /// containerd's NRI socket
+    #[arg(long, value_name = "PATH", requires = "nri", default_value = cgward_nri::DEFAULT_SOCKET)]
+    nri_socket: PathBuf,
+    /// containerd's plugin_request_timeout, which 1.7 does not tell a plugin
+    #[arg(long, value_name = "SECONDS", requires = "nri", default_value_t = 2, value_parser = value_parser!(u64).range(1..=600))]
+    nri_timeout: u64,
+}
+
+/// What the agent publishes about the plugin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Health {
+    /// `None` until it has first tried to connect.
+    pub is_connected: Option<bool>,
+    /// The calls that were answered with the checks' verdict, and those that could not wait for it.
+    pub in_time: u64,
+    pub late: u64,
+}
+
+pub struct RunningPlugin {
+    pub health: watch::Receiver<Health>,
+    jobs: mpsc::UnboundedSender<Job>,
+    _lock: PluginLock,
+}
+
+impl RunningPlugin {
+    /// `None` without `--nri`. Returns once the plugin has first tried to connect.
+    pub async fn start(args: &Args, global: &Global) -> Result<Option<Self>> {
+        if !args.nri {
+            return Ok(None);
+        }
+        let _lock = take_lock().await?;
+        let _ = log::set_logger(&Log).map(|()| log::set_max_level(log::LevelFilter::Info));
+        let (jobs, queue) = mpsc::unbounded_channel();
+        let (reporter, mut health) = watch::channel(Health::default());
+        let (enforces, address) = (args.nri_enforce, global.address.clone());
+        spawn("nri-worker", move || worker::run(queue, enforces, address))?;
+        let (args, sender) = (args.clone(), jobs.clone());
+        spawn("nri", move || connection::keep(args, sender, reporter))?;
+        let _ =
+            timeout(STOP_DEADLINE, health.wait_for(|health| health.is_connected.is_some())).await;
+        Ok(Some(Self { health, jobs, _lock }))
+    }
+
+    /// Returns when it has connected or lost its connection, since it was as `before`.
+    pub async fn connection_changed(plugin: &mut Option<Self>, before: Option<Health>) {
+        if let (Some(Self { health, .. }), Some(before)) = (plugin, before)
+            && health.wait_for(|now| now.is_connected != before.is_connected).await.is_ok()
+        {
+            return;
+        }
+        std::future::pending().await
+    }
+
+    pub async fn stop(self) {
+        let (done, finished) = oneshot::channel();
+        let _ = self.jobs.send(Job::Finish(done));
+        let _ = timeout(STOP_DEADLINE, finished).await;
+        PluginStatus::withdraw();
+    }
+}
+
+/// Two plugins would set the same fields, and containerd would then fail each create.
+async fn take_lock() -> Result<PluginLock> {
+    // `doctor` and `drift` hold the lock for a moment, to see whether anyone else does.
+    for _ in 0..20 {
+        if let Some(lock) =
+            PluginLock::take().context("cannot write under /run/cgward; run as root")?
+        {
+            return Ok(lock);
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+    bail!("another agent on this node runs with --nri; stop one of the two")
+}
+
+fn spawn<F: Future<Output = ()>>(
+    name: &str,
+    work: impl FnOnce() -> F + Send + 'static,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let run = move || {
+        // Signals are for the main thread, which defers them during a repair.
+        let _ = SigSet::all().thread_block();
+        tokio::task::LocalSet::new().block_on(&runtime, work());
+    };
+    std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(run)
+        .context("cannot start a thread")
+        .map(drop)
+}
+
+/// Puts what the rules do into the agent's own log, as the shim puts it into containerd's.
+struct Log;
+
+impl log::Log for Log {
+    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+        metadata.target().starts_with("cgward")
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        if self.enabled(record.metadata()) {
+            note(record.args().to_string().trim_start_matches("cgward: "));
+        }
+    }
+
+    fn flush(&self) {}
+}

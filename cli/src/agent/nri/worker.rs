@@ -1,0 +1,194 @@
+//! Hands each call to the task of its container, and finds the containers that were missed.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, mem};
+
+use anyhow::Result;
+use cgward_guard::lifecycle::PluginGuard;
+use cgward_host::LiveHost;
+use cgward_host::plugin_status::{CONTAINERS, PluginStatus};
+use cgward_node::socket;
+use cgward_nri::Changes;
+use cgward_nri::api::{Event, Notice};
+use cgward_proto::containerd::{CRI_NAMESPACE, Containerd, TaskStatus};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::sleep;
+
+use super::Health;
+use super::container::{self, Step};
+use crate::report::note;
+use crate::running::Task;
+
+/// containerd sends events only once it has read our answer to `Synchronize`. A container that
+/// starts before then is in the list that is taken after this pause.
+const ADOPTION_DELAY: Duration = Duration::from_secs(1);
+
+pub(super) enum Job {
+    Call(Box<Call>),
+    /// The container with this id has ended.
+    Forget(String),
+    AdoptAll,
+    Publish(PluginStatus, watch::Sender<Health>),
+    Finish(oneshot::Sender<()>),
+}
+
+pub(super) struct Call {
+    pub event: Event,
+    pub notice: Notice,
+    pub sees_unified: bool,
+    pub reply: oneshot::Sender<Result<Changes, String>>,
+}
+
+/// What the containers' tasks share.
+pub(super) struct Shared {
+    pub guard: PluginGuard,
+    /// Containers are adopted one at a time, so that a call never queues behind many of them.
+    pub adoptions: Semaphore,
+    address: Option<PathBuf>,
+    containerd: RefCell<Option<Containerd>>,
+    tasks: RefCell<BTreeMap<String, ContainerTask>>,
+}
+
+struct ContainerTask {
+    steps: mpsc::UnboundedSender<Step>,
+    ended: JoinHandle<()>,
+}
+
+pub(super) async fn run(
+    mut jobs: mpsc::UnboundedReceiver<Job>,
+    enforces: bool,
+    address: Option<PathBuf>,
+) {
+    let shared = Rc::new(Shared {
+        guard: PluginGuard::new(Arc::new(LiveHost::SHIM), enforces),
+        adoptions: Semaphore::new(1),
+        address,
+        containerd: RefCell::default(),
+        tasks: RefCell::default(),
+    });
+    let mut adopting: Option<JoinHandle<()>> = None;
+    while let Some(job) = jobs.recv().await {
+        match job {
+            Job::Call(call) if call.event == Event::RUN_POD_SANDBOX => {
+                spawn_local(container::check_sandbox(shared.clone(), *call));
+            }
+            Job::Call(call) => shared.send(&call.notice.container.id.clone(), Step::Call(call)),
+            Job::Forget(id) => shared.forget(&id),
+            Job::AdoptAll => {
+                shared.containerd.take();
+                adopting
+                    .replace(spawn_local(shared.clone().adopt_all()))
+                    .inspect(JoinHandle::abort);
+            }
+            Job::Publish(status, health) => publish(&status, &health),
+            Job::Finish(done) => {
+                adopting.inspect(JoinHandle::abort);
+                let tasks = mem::take(&mut *shared.tasks.borrow_mut());
+                for ended in tasks.into_values().map(|task| task.ended).collect::<Vec<_>>() {
+                    let _ = ended.await;
+                }
+                let _ = done.send(());
+                return;
+            }
+        }
+    }
+}
+
+fn publish(status: &PluginStatus, health: &watch::Sender<Health>) {
+    match (&status.problem, status.enforces) {
+        (Some(problem), _) => note(&format!("NRI: {problem}; containers start unchecked")),
+        (None, true) => note("NRI: connected, and enforcing"),
+        (None, false) => note("NRI: connected, and auditing"),
+    }
+    if let Err(error) = status.publish() {
+        note(&format!("NRI: cannot write the plugin's status: {error}"));
+    }
+    health.send_modify(|health| health.is_connected = Some(status.problem.is_none()));
+}
+
+/// Whether a task has been made for the container since the list was taken.
+fn has_task(id: &str) -> bool {
+    Task::of_cri(id, 0).bundle().is_some()
+}
+
+/// Where a container's plan is saved. `None` for an id that is not a file's name.
+pub(super) fn directory_of(id: &str) -> Option<PathBuf> {
+    let is_name = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    is_name.then(|| Path::new(CONTAINERS).join(id))
+}
+
+impl Shared {
+    pub async fn containerd(&self) -> Result<Containerd> {
+        if let Some(connected) = self.containerd.borrow().clone() {
+            return Ok(connected);
+        }
+        let channel = socket::connect(&self.address.clone().unwrap_or_else(socket::find)).await?;
+        Ok(self.containerd.borrow_mut().insert(Containerd(channel)).clone())
+    }
+
+    /// After a call has failed, the next one connects anew.
+    pub fn disconnect(&self) {
+        self.containerd.take();
+    }
+
+    fn send(self: &Rc<Self>, id: &str, step: Step) {
+        let Some(directory) = directory_of(id) else { return };
+        let start = || {
+            let (steps, queue) = mpsc::unbounded_channel();
+            ContainerTask {
+                steps,
+                ended: spawn_local(container::follow(
+                    self.clone(),
+                    id.to_owned(),
+                    directory,
+                    queue,
+                )),
+            }
+        };
+        let _ = self.tasks.borrow_mut().entry(id.to_owned()).or_insert_with(start).steps.send(step);
+    }
+
+    fn forget(&self, id: &str) {
+        let task = self.tasks.borrow_mut().remove(id);
+        let Some(directory) = directory_of(id) else { return };
+        let ended = task.map(|task| task.ended);
+        spawn_local(async move {
+            if let Some(ended) = ended {
+                let _ = ended.await;
+            }
+            let _ = fs::remove_dir_all(directory);
+        });
+    }
+
+    /// containerd starts NRI before it serves its own API, so this tries until that answers.
+    async fn adopt_all(self: Rc<Self>) {
+        let mut known: BTreeSet<String> = self.tasks.borrow().keys().cloned().collect();
+        let saved = fs::read_dir(CONTAINERS).into_iter().flatten().flatten();
+        known.extend(saved.filter_map(|entry| entry.file_name().into_string().ok()));
+        let mut pause = ADOPTION_DELAY;
+        let tasks = loop {
+            sleep(pause).await;
+            match async { anyhow::Ok(self.containerd().await?.tasks(CRI_NAMESPACE).await?) }.await {
+                Ok(tasks) => break tasks,
+                Err(error) => {
+                    note(&format!("NRI: cannot list the running containers yet: {error:#}"))
+                }
+            }
+            self.disconnect();
+            pause = (2 * pause).min(Duration::from_secs(30));
+        };
+        for task in tasks.iter().filter(|task| task.status.enum_value() != Ok(TaskStatus::STOPPED))
+        {
+            known.remove(&task.id);
+            self.send(&task.id, Step::Adopt(task.pid));
+        }
+        // A container that has no task and is yet to start gets its plan again when it does.
+        known.iter().filter(|id| !has_task(id)).for_each(|id| self.forget(id));
+    }
+}

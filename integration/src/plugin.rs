@@ -1,0 +1,57 @@
+//! cgward's NRI plugin in the guest, run by the agent's own unit.
+
+use anyhow::Result;
+
+use crate::trial::{Trial, wait_until};
+
+/// An emulated guest needs more than containerd's two seconds for a check now and then. The
+/// scenarios that test the deadline itself keep the default.
+pub const PATIENT: u32 = 20;
+pub const DEFAULT_TIMEOUT: u32 = 2;
+
+const METRICS: &str = "busybox wget -qO- http://127.0.0.1:9643/metrics";
+
+pub struct Plugin<'t>(pub &'t Trial);
+
+impl Plugin<'_> {
+    /// Switches NRI on, and starts the plugin as one that enforces.
+    pub fn set_up(&self, timeout_seconds: u32) -> Result<()> {
+        self.0.sh(format!(
+            r#"printf '[plugins."io.containerd.nri.v1.nri"]\ndisable = false\nplugin_request_timeout = "{timeout_seconds}s"\n' \
+                >>/etc/containerd/config.toml
+            systemctl restart containerd"#
+        ))?;
+        self.0.wait_for_containerd()?;
+        self.start(&format!("--nri-enforce --nri-timeout {timeout_seconds}"))
+    }
+
+    /// Returns once it is connected.
+    pub fn start(&self, options: &str) -> Result<()> {
+        self.launch(options)?;
+        self.wait_until_connected()
+    }
+
+    pub fn launch(&self, options: &str) -> Result<()> {
+        let unit = include_str!("../../deploy/cgward-agent.service");
+        self.0.write("/etc/systemd/system/cgward-agent.service", unit)?;
+        let options = format!("CGWARD_AGENT_OPTIONS=--listen 127.0.0.1:9643 --nri {options}\n");
+        self.0.write("/etc/default/cgward-agent", options)?;
+        self.0.sh("systemctl restart cgward-agent").map(drop)
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.0.sh("systemctl stop cgward-agent").map(drop)
+    }
+
+    pub fn wait_until_connected(&self) -> Result<()> {
+        wait_until("the plugin is connected", || {
+            Ok(self.metric("cgward_nri_connected")? == Some(1.0))
+        })
+    }
+
+    /// `None` while the agent does not answer, or has no such series.
+    pub fn metric(&self, series: &str) -> Result<Option<f64>> {
+        let metrics = self.0.try_sh(METRICS)?.stdout;
+        Ok(metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()))
+    }
+}

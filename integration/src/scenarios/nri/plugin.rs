@@ -1,0 +1,112 @@
+//! What the plugin does and leaves alone, beside other shims and plugins.
+
+use super::{FRAGILE, fragile, wait_for_adoption};
+use crate::cache::Recipe;
+use crate::plugin::{PATIENT, Plugin};
+use crate::prelude::*;
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::single("nri/adoption", adoption).on(&["v2"]).long_on(&["containerd-2"]),
+    Scenario::single("nri/required", required).with_plugin_on(&["containerd-2"]),
+    Scenario::single("nri/audit", audit).with_plugin_on(&["v2"]),
+    Scenario::single("nri/neighbour", neighbour)
+        .needs(&[NEIGHBOUR])
+        .with_plugin_on(&["v2", "containerd-2"]),
+];
+
+const NEIGHBOUR: Recipe =
+    Recipe::new("nri-neighbour", &["recipes/nri-neighbour.sh", "guest/nri-neighbour.go"])
+        .of("v0.12.3");
+
+fn doctors_status(t: &Trial) -> Result<Value> {
+    let report = t.cgward("doctor")?;
+    let finding = report.findings().iter().find(|finding| finding["id"] == "nri-plugin");
+    Ok(finding.context("doctor has no nri-plugin")?["status"].clone())
+}
+
+fn adoption(t: &Trial) -> Result<()> {
+    const SECRET: &str = "hunter2-of-the-lab";
+    let secrets = json!({"envs": [{"key": "PASSWORD", "value": SECRET}]});
+    let script = format!("exec sleep 1d # {SECRET}");
+    let (pod, ours) = (t.pod().shim(Shim::Stock).run()?, t.pod().run()?);
+    let earlier = fragile(&pod).with(secrets.clone()).sh(&script).run()?;
+    let plugin = Plugin(t);
+    ensure_eq("doctor, without a plugin", doctors_status(t)?, json!("skip"))?;
+    if t.node.name == "v2" {
+        plugin.launch("--nri-enforce")?;
+        wait_until("it says that NRI is off", || {
+            Ok(plugin.metric("cgward_nri_connected")? == Some(0.0))
+        })?;
+        ensure_eq("doctor, while NRI is off", doctors_status(t)?, json!("fail"))?;
+    }
+    plugin.set_up(PATIENT)?;
+    ensure_eq("doctor, while it is connected", doctors_status(t)?, json!("pass"))?;
+    wait_for_adoption(&earlier)?;
+    let later = fragile(&pod).with(secrets).sh(&script).run()?;
+    pod.shake()?;
+    for app in [&earlier, &later] {
+        ensure_eq("the pair after the shake", app.cgroup()?.cpu()?, FRAGILE)?;
+    }
+
+    let guarded = ours.container().cpu(500, 5000).run()?;
+    let repairs = guarded.events()?.iter().filter(|event| event["id"] == "cpu-bandwidth").count();
+    ensure_eq("the repairs of a container of cgward's shim", repairs, 1)?;
+    let plans = || t.sh("ls /run/cgward/nri/containers");
+    ensure!(!plans()?.contains(&guarded.id), "the plugin follows a container of cgward's shim");
+
+    let stored = "find /run/cgward /var/lib/cgward /var/log/cgward -type f -exec cat {} + 2>/dev/null; journalctl -u cgward-agent";
+    let stored = t.sh(stored)?;
+    ensure!(stored.contains(&later.id) && !stored.contains(SECRET), "it has stored:\n{stored}");
+    pod.remove()?;
+    wait_until("the plans are gone", || Ok(plans()?.is_empty()))
+}
+
+/// Without `--nri-enforce` a container fares just as it does without the plugin.
+fn audit(t: &Trial) -> Result<()> {
+    Plugin(t).start(&format!("--nri-timeout {PATIENT}"))?;
+    let pod = t.pod().run()?;
+    let error = pod.container().cpu(500, 5000).run().err().context("an illegal pair ran")?;
+    ensure!(format!("{error:#}").contains("invalid argument"), "not runc's own error: {error:#}");
+    pod.ensure_event("cpu-bandwidth", "would-repair")?;
+    let app = fragile(&pod).run()?;
+    pod.shake()?;
+    ensure!(app.cgroup()?.cpu()? != FRAGILE, "the unit was told");
+    app.ensure_event("durability", "would-repair")
+}
+
+/// containerd fails a create in which two plugins set one field.
+fn neighbour(t: &Trial) -> Result<()> {
+    t.sh("systemd-run --unit neighbour /lab/nri-neighbour/nri-neighbour")?;
+    wait_until("the neighbour is connected", || Ok(t.read_optional("/run/neighbour")?.is_some()))?;
+    let pod = t.pod().run()?;
+    for (asked, expected) in [(FRAGILE, FRAGILE), ((500, 5000), (1000, 10_000))] {
+        let app = pod.container().cpu(asked.0, asked.1).memory(32 * MIB).run()?;
+        app.update(json!({"cpu_shares": 512}))?;
+        pod.shake()?;
+        let cgroup = app.cgroup()?;
+        let held = (cgroup.cpu()?, cgroup.memory()?, cgroup.read("cpuset.cpus")?);
+        ensure_eq("the limits after the shake", held, (expected, 48 * MIB, "1".to_owned()))?;
+    }
+    ensure_eq("drift's findings", t.cgward("drift")?.findings(), &[])
+}
+
+/// The settings that the manual gives.
+fn required(t: &Trial) -> Result<()> {
+    t.sh(r#"cat >>/etc/containerd/config.toml <<'TOML'
+[plugins."io.containerd.nri.v1.nri".default_validator]
+  enable = true
+  required_plugins = ["cgward"]
+  tolerate_missing_plugins_annotation = "cgward-optional"
+TOML
+        systemctl restart containerd"#)?;
+    t.wait_for_containerd()?;
+    let plugin = Plugin(t);
+    plugin.start("--nri-enforce")?;
+    let pod = t.pod().run()?;
+    pod.container().run().context("with the plugin")?;
+    plugin.stop()?;
+    let error = pod.container().run().err().context("it started without the plugin")?;
+    ensure!(format!("{error:#}").contains("required plugin"), "another error: {error:#}");
+    let exempt = t.pod().with(json!({"annotations": {"cgward-optional": "true"}})).run()?;
+    exempt.container().run().context("an exempt pod").map(drop)
+}

@@ -1,0 +1,260 @@
+//! One connection to a runtime: registration, then an answer to each of its calls in turn.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use protobuf::{Message as _, MessageField};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+use ttrpc::{Code, Request, Response, get_status};
+
+use crate::Error;
+use crate::api::{self, Configuration, Event, Notice, Resources};
+use crate::multiplexer::{Connection, Decoder, Message};
+
+/// How long the runtime may be silent before it has synchronized, or may leave an answer unread.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// From NRI 0.12 on, each event has a call of its own. Before, most come as `StateChange`.
+const CALLS: [(&str, Event); 7] = [
+    ("RunPodSandbox", Event::RUN_POD_SANDBOX),
+    ("CreateContainer", Event::CREATE_CONTAINER),
+    ("StartContainer", Event::START_CONTAINER),
+    ("UpdateContainer", Event::UPDATE_CONTAINER),
+    ("PostUpdateContainer", Event::POST_UPDATE_CONTAINER),
+    ("StopContainer", Event::STOP_CONTAINER),
+    ("RemoveContainer", Event::REMOVE_CONTAINER),
+];
+
+pub trait Plugin {
+    const NAME: &str;
+    /// Two digits. Plugins are called in this order, and each sees what the earlier ones changed.
+    const INDEX: &str;
+
+    fn configure(&mut self, configuration: &Configuration);
+
+    /// The runtime has listed its pods and containers, and sends every event from now on.
+    fn synchronized(&mut self);
+
+    /// An error fails the runtime's operation, where the event allows that.
+    fn handle(
+        &mut self,
+        event: Event,
+        notice: Notice,
+    ) -> impl Future<Output = Result<Changes, String>>;
+}
+
+/// What to change in a container that is being created or updated. The runtime lets only one plugin
+/// set each field.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Changes {
+    pub resources: Option<Resources>,
+    /// Only for a create.
+    pub annotations: HashMap<String, String>,
+}
+
+/// Serves the runtime until the connection ends. The runtime never says goodbye.
+pub async fn serve<P: Plugin>(
+    mut socket: impl AsyncRead + AsyncWrite + Unpin,
+    plugin: &mut P,
+) -> Result<Infallible, Error> {
+    let registration =
+        api::Registration { name: P::NAME.into(), index: P::INDEX.into(), ..Default::default() };
+    let request = Request {
+        service: "nri.pkg.api.v1alpha1.Runtime".into(),
+        method: "RegisterPlugin".into(),
+        payload: registration.write_to_bytes()?,
+        ..Default::default()
+    };
+    let payload = request.write_to_bytes()?;
+    send(
+        &mut socket,
+        &Message { connection: Connection::Runtime, call: 1, is_request: true, payload },
+    )
+    .await?;
+
+    let mut session = Session { plugin, is_synchronized: false };
+    let (mut decoder, mut buffer) = (Decoder::default(), vec![0; 16 << 10]);
+    loop {
+        let limit = if session.is_synchronized { Duration::MAX } else { PATIENCE };
+        let length = timeout(limit, socket.read(&mut buffer))
+            .await
+            .map_err(|_| Error::Timeout("accept the plugin"))??;
+        if length == 0 {
+            return Err(Error::Closed);
+        }
+        for message in decoder.push(&buffer[..length])? {
+            if message.is_request {
+                let payload = session
+                    .answer(&Request::parse_from_bytes(&message.payload)?)
+                    .await?
+                    .write_to_bytes()?;
+                send(&mut socket, &Message { is_request: false, payload, ..message }).await?;
+                continue;
+            }
+            let response = Response::parse_from_bytes(&message.payload)?;
+            if response.status().code() != Code::OK {
+                return Err(Error::Refused(response.status().message().to_owned()));
+            }
+        }
+    }
+}
+
+async fn send(socket: &mut (impl AsyncWrite + Unpin), message: &Message) -> Result<(), Error> {
+    let written = timeout(PATIENCE, socket.write_all(&message.to_frames())).await;
+    Ok(written.map_err(|_| Error::Timeout("read an answer"))??)
+}
+
+struct Session<'p, P> {
+    plugin: &'p mut P,
+    is_synchronized: bool,
+}
+
+impl<P: Plugin> Session<'_, P> {
+    async fn answer(&mut self, request: &Request) -> Result<Response, Error> {
+        let payload = &request.payload;
+        let (event, notice) = match request.method.as_str() {
+            "Configure" => {
+                self.plugin.configure(&Configuration::parse_from_bytes(payload)?);
+                // Every release of NRI knows these events. One that it did not know would end the
+                // connection.
+                let events = CALLS.iter().map(|&(_, event)| 1 << (event as i32 - 1)).sum();
+                return Ok(success(
+                    api::Subscription { events, ..Default::default() }.write_to_bytes()?,
+                ));
+            }
+            "Synchronize" => {
+                let more = api::SynchronizeRequest::parse_from_bytes(payload)?.more;
+                if !more {
+                    self.is_synchronized = true;
+                    self.plugin.synchronized();
+                }
+                return Ok(success(
+                    api::SynchronizeResponse { more, ..Default::default() }.write_to_bytes()?,
+                ));
+            }
+            "StateChange" => {
+                let api::StateChange { event, pod, container, .. } =
+                    api::StateChange::parse_from_bytes(payload)?;
+                (event.enum_value_or_default(), Notice { pod, container, ..Default::default() })
+            }
+            method => match CALLS.iter().find(|(name, _)| *name == method) {
+                Some(&(_, event)) => (event, Notice::parse_from_bytes(payload)?),
+                None => return Ok(failure(Code::UNIMPLEMENTED, method)),
+            },
+        };
+        let id = notice.container.id.clone();
+        match self.plugin.handle(event, notice).await {
+            Ok(changes) => Ok(success(changes.encode(event, id)?)),
+            // The runtime takes some other codes for a broken plugin, and then goes on without it.
+            Err(reason) => Ok(failure(Code::FAILED_PRECONDITION, &reason)),
+        }
+    }
+}
+
+impl Changes {
+    /// An empty answer leaves the runtime's own request alone. Any other replaces it by a copy.
+    fn encode(self, event: Event, container_id: String) -> protobuf::Result<Vec<u8>> {
+        if self == Self::default() {
+            return Ok(Vec::new());
+        }
+        let resources = MessageField::from_option(self.resources);
+        if event == Event::UPDATE_CONTAINER {
+            let linux = MessageField::some(api::LinuxUpdate { resources, ..Default::default() });
+            let updates = vec![api::Update { container_id, linux, ..Default::default() }];
+            return api::UpdateResponse { updates, ..Default::default() }.write_to_bytes();
+        }
+        let linux = MessageField::some(api::LinuxAdjustment { resources, ..Default::default() });
+        let adjustment = MessageField::some(api::Adjustment {
+            annotations: self.annotations,
+            linux,
+            ..Default::default()
+        });
+        api::CreateResponse { adjustment, ..Default::default() }.write_to_bytes()
+    }
+}
+
+fn success(payload: Vec<u8>) -> Response {
+    Response { payload, ..failure(Code::OK, "") }
+}
+
+fn failure(code: Code, message: &str) -> Response {
+    Response { status: MessageField::some(get_status(code, message)), ..Default::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Recorder(Vec<String>);
+
+    impl Plugin for Recorder {
+        const NAME: &str = "recorder";
+        const INDEX: &str = "10";
+
+        fn configure(&mut self, configuration: &Configuration) {
+            self.0.push(configuration.runtime_version.clone());
+        }
+
+        fn synchronized(&mut self) {
+            self.0.push("synchronized".into());
+        }
+
+        async fn handle(&mut self, event: Event, notice: Notice) -> Result<Changes, String> {
+            self.0.push(format!("{event:?} {}", notice.container.id));
+            if event == Event::START_CONTAINER { Err("no".into()) } else { Ok(Changes::default()) }
+        }
+    }
+
+    #[tokio::test]
+    async fn both_forms_of_an_event_are_served_and_a_state_may_come_in_parts() {
+        // Each payload is written out, so that it does not depend on our own declarations.
+        let calls: [(&str, &[u8], Code, &[u8]); 7] = [
+            ("Configure", b"\x1a\x032.0", Code::OK, &[0x10, 0xa9, 0x0f]),
+            ("Synchronize", b"\x18\x01", Code::OK, &[0x10, 1]),
+            ("Synchronize", b"", Code::OK, &[]),
+            ("StateChange", b"\x08\x06\x1a\x03\x0a\x01a", Code::FAILED_PRECONDITION, &[]),
+            ("StartContainer", b"\x12\x03\x0a\x01b", Code::FAILED_PRECONDITION, &[]),
+            ("UpdateContainer", b"\x12\x03\x0a\x01c", Code::OK, &[]),
+            ("UpdatePodSandbox", b"", Code::UNIMPLEMENTED, &[]),
+        ];
+        let (ours, mut theirs) = tokio::io::duplex(1 << 16);
+        for (method, payload, ..) in calls {
+            let request =
+                Request { method: method.into(), payload: payload.into(), ..Default::default() };
+            let message = Message {
+                connection: Connection::Plugin,
+                call: 3,
+                is_request: true,
+                payload: request.write_to_bytes().unwrap(),
+            };
+            theirs.write_all(&message.to_frames()).await.unwrap();
+        }
+        theirs.shutdown().await.unwrap();
+        let mut plugin = Recorder::default();
+        assert!(matches!(serve(ours, &mut plugin).await, Err(Error::Closed)));
+        assert_eq!(
+            plugin.0,
+            ["2.0", "synchronized", "START_CONTAINER a", "START_CONTAINER b", "UPDATE_CONTAINER c"]
+        );
+
+        let mut sent = Vec::new();
+        theirs.read_to_end(&mut sent).await.unwrap();
+        let sent = Decoder::default().push(&sent).unwrap();
+        assert_eq!(
+            Request::parse_from_bytes(&sent[0].payload).unwrap().payload,
+            b"\x0a\x08recorder\x12\x0210"
+        );
+        assert_eq!(sent.len(), 1 + calls.len());
+        for (answer, (method, _, code, payload)) in sent[1..].iter().zip(calls) {
+            let response = Response::parse_from_bytes(&answer.payload).unwrap();
+            assert_eq!(
+                (answer.call, response.status().code(), &response.payload[..]),
+                (3, code, payload),
+                "{method}"
+            );
+        }
+    }
+}
