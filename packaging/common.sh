@@ -51,7 +51,7 @@ stage() {
     install -m 644 "$source/packaging/containerd-shim-cgward-v2.1" "$1/share/man/man1/"
     gzip -9 --no-name "$1"/share/man/man1/*
     install -m 644 "$source/deploy/cgward-agent.service" "$1/lib/systemd/system/"
-    install -m 644 "$source/deploy/runtimeclass.yaml" "$1/share/cgward/"
+    install -m 644 "$source/deploy/runtimeclass.yaml" "$source/deploy/grafana-dashboard.json" "$1/share/cgward/"
     install -m 755 "$source/deploy/kubectl-cgward" "$1/share/cgward/"
     install -m 644 "$source/LICENSE" "$source"/docs/*.md "$1/share/doc/cgward/"
 }

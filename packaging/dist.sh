@@ -46,6 +46,7 @@ for arch; do
     done
     deploy/image.sh "$target/$triple/release" "$arch" "$staged/cgward-$version-image-$arch.tar"
 done
+packaging/krew.sh "$version" "$staged"
 (cd "$staged" && sha256sum -- cgward* >SHA256SUMS)
 rm -rf dist
 mv -- "$staged" dist

@@ -4,6 +4,7 @@
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod agent;
+pub mod bug_report;
 pub mod doctor;
 pub mod drift;
 pub mod edit;
@@ -53,6 +54,8 @@ enum Command {
     Drift(drift::Args),
     /// Check the node for faults that come before any pod; changes nothing
     Doctor(doctor::Args),
+    /// Write one archive for a bug report: versions, configuration, findings, cgroups and events
+    Report(bug_report::Args),
     /// Run `doctor` and `drift` continuously, and publish metrics and a node label
     Agent(agent::Args),
     /// The Helm chart's way from a pod into its node
@@ -76,6 +79,7 @@ async fn dispatch(command: Command, global: &Global) -> anyhow::Result<Exit> {
         Command::Events(args) => events::run(&args, global),
         Command::Drift(args) => drift::run(args, global).await,
         Command::Doctor(args) => doctor::run(args, global).await,
+        Command::Report(args) => bug_report::run(&args, global).await,
         Command::Agent(args) => agent::run(args, global).await,
         Command::OnHost(args) => agent::on_host::run(&args).await,
         Command::Fix(args) => fix::run(args, global).await,

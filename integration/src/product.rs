@@ -31,7 +31,7 @@ pub struct ProductSource {
 impl ProductSource {
     pub fn load(&self) -> Result<Product> {
         match &self.programs {
-            Some(directory) => Product::read(PROGRAMS.map(|name| directory.join(name))),
+            Some(directory) => Product::in_directory(directory),
             None => Product::build(self.release),
         }
     }
@@ -44,6 +44,10 @@ pub struct Product {
 }
 
 impl Product {
+    pub fn in_directory(directory: &Path) -> Result<Self> {
+        Self::read(PROGRAMS.map(|name| directory.join(name)))
+    }
+
     pub fn build(release: bool) -> Result<Self> {
         let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
             .current_dir(cache::source_dir().join(".."))

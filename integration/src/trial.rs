@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::cri::{Cri, PodBuilder, Shim};
+use crate::cri::{Cri, PodBuilder, Runtime, Shim};
 use crate::guest::Guest;
 use crate::nodes::Node;
 use crate::plugin::{PATIENT, Plugin};
@@ -75,6 +75,11 @@ impl Trial {
     /// Whether the trial is without cgward, in either form.
     pub fn is_stock(&self) -> bool {
         self.shim == Shim::Stock && !self.has_plugin
+    }
+
+    /// Debian 12's crun does not know the version of containerd 2's specs.
+    pub fn can_run(&self, runtime: Runtime) -> bool {
+        runtime != Runtime::Crun || self.node.name != "v1-2.0"
     }
 
     /// `quick` under `make test`, `long` under `make test-all`.

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use cgward_host::files::read_limited;
 use cgward_policy::finding::Status;
@@ -34,7 +35,11 @@ pub enum Entry {
 pub struct Root {
     sysroot: Option<PathBuf>,
     staged: BTreeMap<PathBuf, Entry>,
+    accesses: Option<Arc<Mutex<Accesses>>>,
 }
+
+/// Each resolved path that was looked at, and whether its content was read.
+pub type Accesses = BTreeMap<PathBuf, bool>;
 
 impl Root {
     pub fn live() -> Self {
@@ -49,8 +54,24 @@ impl Root {
         self.sysroot.is_none()
     }
 
+    /// The same files, with a record of [`Self::accesses`].
+    pub fn recording(&self) -> Self {
+        Self { accesses: Some(Arc::default()), ..self.clone() }
+    }
+
+    pub fn accesses(&self) -> Accesses {
+        self.accesses.as_ref().and_then(|it| Some(it.lock().ok()?.clone())).unwrap_or_default()
+    }
+
+    fn record(&self, resolved: &Path, is_read: bool) {
+        if let Some(mut accesses) = self.accesses.as_ref().and_then(|it| it.lock().ok()) {
+            *accesses.entry(resolved.to_owned()).or_default() |= is_read;
+        }
+    }
+
     /// Where a resolved path is on this machine.
     pub fn on_host(&self, resolved: &Path) -> PathBuf {
+        self.record(resolved, false);
         match &self.sysroot {
             Some(sysroot) => sysroot.join(resolved.strip_prefix("/").unwrap_or(resolved)),
             None => resolved.to_owned(),
@@ -112,6 +133,7 @@ impl Root {
     }
 
     pub fn entry_on_disk(&self, path: &Path) -> io::Result<Entry> {
+        self.record(path, true);
         let on_host = self.on_host(path);
         match fs::symlink_metadata(&on_host) {
             Ok(kind) if kind.is_symlink() => fs::read_link(on_host).map(Entry::Link),
@@ -176,11 +198,12 @@ impl Root {
     pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, FileProblem> {
         let directory = directory.as_ref();
         let resolved = self.resolve(directory)?;
-        let mut names = match fs::read_dir(self.on_host(&resolved)) {
+        let mut names: BTreeSet<_> = match fs::read_dir(self.on_host(&resolved)) {
             Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
             Err(error) if is_absent(&error) => BTreeSet::new(),
             Err(error) => return Err(FileProblem::unreadable(directory, &error)),
         };
+        names.iter().for_each(|name| self.record(&resolved.join(name), false));
         for (path, entry) in &self.staged {
             if let Some(name) = path.file_name().filter(|_| path.parent() == Some(&resolved)) {
                 match entry {

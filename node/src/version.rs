@@ -43,6 +43,13 @@ impl Version {
         Self::find(&String::from_utf8_lossy(&output.stdout))
     }
 
+    /// Where an archive of `cgward report` has a line for each daemon, with its name and version.
+    pub const IN_REPORT: &str = "/cgward-report/versions.txt";
+
+    pub fn of_report(root: &Root, daemon: &str) -> Option<Self> {
+        root.hint(Self::IN_REPORT)?.lines().find_map(|line| Self::find(line.strip_prefix(daemon)?))
+    }
+
     /// The version of the first of these packages that dpkg has installed.
     pub fn of_package(root: &Root, names: &[&str]) -> Option<Self> {
         let path = root.on_host(&root.resolve(Path::new("/var/lib/dpkg/status")).ok()?);

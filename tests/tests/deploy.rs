@@ -82,3 +82,22 @@ fn the_detector_gets_one_line_and_a_code_that_it_knows() {
     fs::write(root.path().join("etc/cgward/config.toml"), "mode = 1").unwrap();
     assert!(check(root.path()).starts_with("1: 1 failing; first: cgward-config "));
 }
+
+#[test]
+fn the_krew_manifest_names_the_archive_and_its_program() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = r#""$0" 1.2.3 .; tar -xzf cgward-1.2.3-kubectl.tar.gz; test -x kubectl-cgward; sha256sum *.gz"#;
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-ec", script])
+        .arg(deploy("../packaging/krew.sh"))
+        .env("RELEASE_URL", "https://r.test");
+    let output = shell.current_dir(&directory).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let (sum, name) = printed.trim().split_once("  ").unwrap();
+    let manifest = fs::read_to_string(directory.path().join("cgward.yaml")).unwrap();
+    for line in [format!("sha256: \"{sum}\""), format!("uri: \"https://r.test/{name}\"")] {
+        assert!(manifest.contains(&line), "{line} is not in {manifest}");
+    }
+}

@@ -226,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn the_manual_lists_each_metric_and_the_alerts_use_no_other() {
+    fn the_manual_lists_each_metric_and_no_query_uses_another() {
         let manual = include_str!("../../../docs/fleet.md");
         let text = render(&Scan::default(), Some(&Outcomes::default()), None)
             + &of_pods(&Effects::default())
@@ -241,5 +241,7 @@ mod tests {
         };
         assert_eq!(named(manual), names);
         assert!(named(include_str!("../../../deploy/chart/cgward/alerts.yaml")).is_subset(&names));
+        let dashboard = named(include_str!("../../../deploy/grafana-dashboard.json"));
+        assert!(!dashboard.is_empty() && dashboard.is_subset(&names), "{dashboard:?}");
     }
 }

@@ -26,7 +26,7 @@ use crate::exit::Exit;
 use crate::options::{Global, Target};
 use crate::report::Report;
 pub use checks::{CHECKS, Check, examine};
-use facts::Facts;
+pub(crate) use facts::Facts;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -40,5 +40,13 @@ pub fn check(node: &Node) -> CheckResult {
             )
         },
     );
-    or_pass(findings.collect(), format!("no tight limit on {unit}"))
+    let ignored = service.ignored.iter().map(|Setting { key, value, origin }| {
+        finding(
+            Status::Warn,
+            format!("{origin}: {key}={value} has no effect: systemd cannot parse it"),
+        )
+        .at([origin])
+        .with_remedy("write a plain amount, with no quotes and no comment after it")
+    });
+    or_pass(findings.chain(ignored).collect(), format!("no tight limit on {unit}"))
 }

@@ -9,6 +9,7 @@ mod output;
 mod plugin;
 mod table;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -36,6 +37,9 @@ pub struct Sizes {
     /// The OCI runtime of the timings
     #[arg(long, value_enum, default_value_t = Runtime::Runc14)]
     runtime: Runtime,
+    /// Measure the programs in this directory, in place of a release build
+    #[arg(long, value_name = "DIR")]
+    programs: Option<PathBuf>,
     /// Take only these measures (repeatable)
     #[arg(long, value_enum)]
     only: Vec<Part>,
@@ -74,7 +78,8 @@ impl Subject {
 /// Prints the results as a Markdown table.
 pub fn run(sizes: &Sizes) -> Result<()> {
     let node = Ingredients::gather(nodes::named("v2")?)?;
-    let product = Product::build(true)?;
+    let product =
+        sizes.programs.as_deref().map_or_else(|| Product::build(true), Product::in_directory)?;
     let machine = Machine::acquire("the benchmark")?;
     let guest = machine.fresh(&node)?;
     product.install(&guest, node.node)?;

@@ -13,7 +13,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("bandwidth/period-without-a-quota", period_without_a_quota)
         .on(&["v1"])
         .long_on(&["v2", "v2-252"])
-        .with_plugin_on(PLUGIN_NODES),
+        .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("bandwidth/lifted-quota", lifted_quota)
         .long_on(&["v1", "v2", "v2-252"])
         .no_fault_on(&["v2"])
@@ -106,7 +106,7 @@ fn lifted_quota(t: &Trial) -> Result<()> {
         (Runtime::Crun, Driver::Cgroupfs),
         (Runtime::Runc14, Driver::Systemd),
     ];
-    kinds.into_iter().try_for_each(|(runtime, driver)| {
+    kinds.into_iter().filter(|kind| t.can_run(kind.0)).try_for_each(|(runtime, driver)| {
         run(runtime, driver).with_context(|| format!("{runtime:?} with {driver}"))
     })
 }

@@ -63,7 +63,12 @@ fn refuse(t: &Trial) -> Result<()> {
     }
     for (pod, setting) in mismatches {
         let mut pod = pod.prepare()?;
-        let outcome = pod.start();
+        let mut outcome = pod.start();
+        if t.has_plugin {
+            // The plugin lets the sandbox go, and refuses its containers.
+            outcome = pod.container().create().map(drop);
+            pod.remove()?;
+        }
         ensure_refused(outcome, "driver", &[pod.slice().unwrap_or(&pod.parent), setting])
             .is_the_fault_if(ACCEPTED)?;
         pod.ensure_event("driver", "refused")?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cgward_policy::systemd_syntax::percentage;
+use cgward_policy::systemd_syntax::{percentage, size};
 
 use crate::drop_ins::{self, Section, Setting};
 use crate::root::Root;
@@ -16,6 +16,8 @@ pub struct Service {
     pub slice: String,
     /// Each limit that the files set, with the unit that it is on: the service, or its slice.
     pub limits: Vec<(String, Setting)>,
+    /// The assignments to those limits that systemd cannot parse, and so skips.
+    pub ignored: Vec<Setting>,
 }
 
 impl Service {
@@ -26,23 +28,37 @@ impl Service {
             return Ok(None);
         }
         let slice = service.last("Slice").map_or("system.slice", |it| &it.value).to_owned();
-        let mut limits = Vec::new();
+        let (mut limits, mut ignored) = (Vec::new(), Vec::new());
+        let mut in_effect = |section: &Section, key| {
+            let (valid, invalid): (Vec<_>, _) =
+                section.list(key).into_iter().cloned().partition(is_valid);
+            ignored.extend(invalid);
+            valid.into_iter().next_back()
+        };
         for (name, section) in
             [(unit, &service), (&slice, &Section::of_unit(root, &slice, "Slice")?)]
         {
-            let set = LIMITS.iter().filter_map(|key| section.last(key));
-            limits.extend(set.map(|setting| (name.to_owned(), setting.clone())));
+            let set = LIMITS.iter().filter_map(|key| in_effect(section, *key));
+            limits.extend(set.map(|setting| (name.to_owned(), setting)));
         }
-        if service.last("TasksMax").is_none() {
+        if !service.list("TasksMax").into_iter().any(is_valid) {
             limits.extend(
-                manager(root)?.last("DefaultTasksMax").map(|it| (unit.to_owned(), it.clone())),
+                in_effect(&manager(root)?, "DefaultTasksMax").map(|it| (unit.to_owned(), it)),
             );
         }
         let is_whole =
             |it: &Setting| it.key != "CPUQuota" && percentage(&it.value) == percentage("100%");
         limits.retain(|(_, setting)| setting.value != "infinity" && !is_whole(setting));
-        Ok(Some(Self { slice, limits }))
+        Ok(Some(Self { slice, limits, ignored }))
     }
+}
+
+fn is_valid(Setting { key, value, .. }: &Setting) -> bool {
+    let is_absolute = || match key.starts_with("Memory") {
+        true => size(value).is_some(),
+        false => value.parse::<u64>().is_ok(),
+    };
+    percentage(value).is_some() || (key != "CPUQuota" && (value == "infinity" || is_absolute()))
 }
 
 /// systemd's own settings.

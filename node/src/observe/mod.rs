@@ -47,13 +47,17 @@ impl Node {
         }
         let layout = Layout::detect(root, None);
         // dpkg knows nothing of the daemons that a distribution bundles.
-        let packaged =
-            |names| Version::of_package(root, names).filter(|_| !layout.bundles_daemons());
-        let version = hints.kubelet_version.or_else(|| packaged(&["kubelet"][..]));
+        let recorded = |daemon, packages: &[&str]| {
+            let packaged =
+                || Version::of_package(root, packages).filter(|_| !layout.bundles_daemons());
+            Version::of_report(root, daemon).or_else(packaged)
+        };
+        let version = hints.kubelet_version.or_else(|| recorded("kubelet", &["kubelet"]));
         let kubelet =
             Kubelet::read(root, &layout, None).map(|kubelet| Kubelet { version, ..kubelet });
-        let version =
-            hints.containerd_version.or_else(|| packaged(&["containerd", "containerd.io"][..]));
+        let version = hints
+            .containerd_version
+            .or_else(|| recorded("containerd", &["containerd", "containerd.io"]));
         let (runtime, containerd) = runtime::find(root, &layout, kubelet.as_ref(), &[], version);
         Self::assemble(root, layout, init, kubelet, runtime, containerd, None)
     }

@@ -70,6 +70,17 @@ fn every_shim_counts_against_the_limits_of_containerds_service() {
         "warn",
         &["containerd.service:5"],
     );
+    for line in ["MemoryMax=\"1G\"", "TasksMax=100 # note"] {
+        node.write(
+            SERVICE,
+            format!("[Service]\nExecStart=/bin/containerd\nTasksMax=infinity\n{line}\n"),
+        );
+        node.doctor().expect(
+            "containerd-limits",
+            "warn",
+            &["containerd.service:4", "has no effect"],
+        );
+    }
 }
 
 #[test]

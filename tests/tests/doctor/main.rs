@@ -8,6 +8,7 @@ mod kubelet_settings;
 mod layouts;
 mod no_effect;
 mod our_handler;
+mod report;
 mod runtime;
 mod scale;
 mod sudo;

@@ -28,6 +28,10 @@ pub fn handler(name: &str, options: &str) -> String {
 }
 
 impl Sysroot {
+    pub fn empty() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
     pub fn of(fixture: &str) -> Self {
         Self(tempfile::tempdir().unwrap()).with(fixture)
     }

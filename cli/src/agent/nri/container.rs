@@ -91,22 +91,6 @@ pub(super) async fn follow(
     }
 }
 
-pub(super) async fn check_sandbox(shared: Rc<Shared>, Call { notice, reply, .. }: Call) {
-    let sandbox = Task::of_cri(&notice.pod.id, notice.pod.pid);
-    let found = async {
-        let Some((bundle, runtime)) = stock_runtime(&sandbox)? else { return Ok(None) };
-        let identity = Identity { namespace: CRI_NAMESPACE, id: &sandbox.id, directory: &bundle };
-        anyhow::Ok(Some(shared.guard.follow(identity, &spec_in(&bundle)?, &runtime).await))
-    };
-    match found.await {
-        Ok(Some(followed)) => {
-            followed.check_sandbox(sandbox.pid, answer(reply, |_| Changes::default()))
-        }
-        Ok(None) => {}
-        Err(error) => record_unknown(&sandbox.id, convert::subject_of(&notice), &error),
-    }
-}
-
 impl Container {
     async fn take(&mut self, Call { event, notice, sees_unified, reply }: Call) -> Result<()> {
         let sandbox = Task::of_cri(&notice.pod.id, notice.pod.pid);
@@ -207,7 +191,7 @@ impl Container {
     }
 }
 
-fn record_unknown(id: &str, subject: Subject, error: &anyhow::Error) {
+pub(super) fn record_unknown(id: &str, subject: Subject, error: &anyhow::Error) {
     let mut unknown =
         Note::unknown(Rule::Verify.id(), &format!("the plugin could not check it: {error:#}"));
     note(&format!("{subject}: {}", unknown.finding.message));
@@ -217,7 +201,7 @@ fn record_unknown(id: &str, subject: Subject, error: &anyhow::Error) {
 
 /// The task's bundle and its runtime, if the stock shim runs it with a runtime like runc. `None`
 /// under cgward's own shim, which applies the rules itself, and for a task that has ended.
-fn stock_runtime(task: &Task) -> Result<Option<(PathBuf, RuntimeOptions)>> {
+pub(super) fn stock_runtime(task: &Task) -> Result<Option<(PathBuf, RuntimeOptions)>> {
     let shim = task.shim_pid().and_then(|pid| fs::read_link(format!("/proc/{pid}/exe")).ok());
     if !shim.is_some_and(|shim| file_name(&shim).starts_with("containerd-shim-runc")) {
         return Ok(None);
@@ -229,7 +213,7 @@ fn stock_runtime(task: &Task) -> Result<Option<(PathBuf, RuntimeOptions)>> {
     Ok((!is_ours && runtime.sandboxed_runtime("").is_none()).then_some((bundle, runtime)))
 }
 
-fn spec_in(bundle: &Path) -> Result<Spec> {
+pub(super) fn spec_in(bundle: &Path) -> Result<Spec> {
     let bytes = read_limited(&bundle.join("config.json"), MAX_SPEC_BYTES);
     bytes.and_then(|bytes| Ok(Spec::parse(&bytes)?)).context("cannot read its spec")
 }

@@ -6,6 +6,7 @@
 mod connection;
 mod container;
 pub mod convert;
+mod sandbox;
 mod worker;
 
 use std::path::PathBuf;

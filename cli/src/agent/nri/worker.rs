@@ -22,6 +22,7 @@ use tokio::time::sleep;
 
 use super::Health;
 use super::container::{self, Step};
+use super::sandbox::{self, RefusedPods};
 use crate::report::note;
 use crate::running::Task;
 
@@ -50,6 +51,7 @@ pub(super) struct Shared {
     pub guard: PluginGuard,
     /// Containers are adopted one at a time, so that a call never queues behind many of them.
     pub adoptions: Semaphore,
+    pub refused_pods: RefusedPods,
     address: Option<PathBuf>,
     containerd: RefCell<Option<Containerd>>,
     tasks: RefCell<BTreeMap<String, ContainerTask>>,
@@ -68,6 +70,7 @@ pub(super) async fn run(
     let shared = Rc::new(Shared {
         guard: PluginGuard::new(Arc::new(LiveHost::SHIM), enforces),
         adoptions: Semaphore::new(1),
+        refused_pods: RefusedPods::default(),
         address,
         containerd: RefCell::default(),
         tasks: RefCell::default(),
@@ -76,9 +79,12 @@ pub(super) async fn run(
     while let Some(job) = jobs.recv().await {
         match job {
             Job::Call(call) if call.event == Event::RUN_POD_SANDBOX => {
-                spawn_local(container::check_sandbox(shared.clone(), *call));
+                spawn_local(sandbox::check(shared.clone(), *call));
             }
-            Job::Call(call) => shared.send(&call.notice.container.id.clone(), Step::Call(call)),
+            Job::Call(call) => match shared.refused_pods.refusal_of(&call.notice.pod.id) {
+                Some(refusal) => drop(call.reply.send(Err(refusal))),
+                None => shared.send(&call.notice.container.id.clone(), Step::Call(call)),
+            },
             Job::Forget(id) => shared.forget(&id),
             Job::AdoptAll => {
                 shared.containerd.take();

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::having;
+use super::{expect, having};
 use crate::config_dump::reading_of;
 use crate::config_dump::trees::{RUNC, Tree};
 use crate::prelude::*;
 
-pub const SCENARIOS: &[Scenario] = &[Scenario::single("doctor/handlers", handlers)
-    .on(&["containerd-2"])
-    .long_on(&["v2", "v2-252"])];
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::single("doctor/handlers", handlers).on(&["containerd-2"]).long_on(&["v2", "v2-252"]),
+    Scenario::single("doctor/containerd-judges", containerd_judges)
+        .long_on(&["v2", "containerd-2"]),
+];
 
 /// The default handler's name, each handler's type and driver, and the answer to the kubelet.
 type Loaded = (String, BTreeMap<String, (String, bool)>, Option<String>);
@@ -81,4 +83,13 @@ fn computed(t: &Trial, version: &str) -> Result<Option<Loaded>> {
     };
     let told = node["containerd"]["tells_kubelet"].as_str().map(str::to_owned);
     Ok(Some((default, handlers, told)))
+}
+
+/// A fault in a plugin of which cgward knows nothing.
+fn containerd_judges(t: &Trial) -> Result<()> {
+    expect(&t.cgward("doctor")?, "containerd-config", "pass", &[])?;
+    t.sh(r#"printf '[plugins."io.containerd.gc.v1.scheduler"]\npause_threshold = "x"\n' >>/etc/containerd/config.toml"#)?;
+    expect(&t.cgward("doctor")?, "containerd-config", "fail", &["containerd refuses its files"])?;
+    ensure!(t.try_sh("systemctl restart containerd")?.code != 0, "containerd started with it");
+    Ok(())
 }

@@ -56,7 +56,7 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
             "",
             r#"echo '{"policyName": "static", "checksum": 1}' >/var/lib/kubelet/cpu_manager_state"#,
         ),
-        ("", ": >/var/lib/kubelet/memory_manager_state"),
+        ("", "cd /var/lib/kubelet; rm cpu_manager_state; : >memory_manager_state"),
         ("failSwapOn: true", "rm -f /var/lib/kubelet/*_manager_state; swapon /swap"),
     ];
     // The last of the sample leaves the state of the default policy.
@@ -65,7 +65,7 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
     for (settings, preparation) in cases {
         let (flags, lines) =
             if settings.starts_with('-') { (settings, "") } else { ("", settings) };
-        t.write(KUBELET_CONFIG, format!("{original}{lines}\n"))?;
+        t.write(KUBELET_CONFIG, format!("{original}\n{lines}\n"))?;
         t.sh(format!(
             "{preparation}; echo KUBELET_EXTRA_ARGS={} >/etc/default/kubelet",
             quote(flags)
@@ -78,11 +78,6 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
             include_str!("../../../guest/tools/try-kubelet.sh")
         ))?;
         (started, tried) = (started + usize::from(outcome.code == 0), tried + 1);
-        t.note(format!(
-            "{settings:?} {} {}",
-            outcome.stdout.trim(),
-            failures.iter().map(|f| f["message"].to_string()).collect::<String>()
-        ));
         if failures.is_empty() != (outcome.code == 0) {
             differences.push(format!(
                 "{settings:?}: we say {}; the kubelet: {}",
@@ -93,7 +88,8 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
     }
     t.note(format!("the kubelet started with {started} of {tried} settings"));
     ensure!(differences.is_empty(), "{}", differences.join("\n"));
-    Ok(())
+    // Both would also agree on a file that the scenario itself has broken.
+    ensure_eq("the settings with which the kubelet started", started, 6)
 }
 
 fn band(seconds: &str) -> String {

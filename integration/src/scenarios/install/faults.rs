@@ -4,6 +4,7 @@ use super::{CONFIG, SHIM, cgward, containerd_pid, files, ready_pid, remove_lab_h
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
+    Scenario::single("install/casualties", casualties).long_on(&["v2"]),
     Scenario::single("install/rollback", rollback).on(&["v2"]),
     Scenario::single("install/guards", guards).long_on(&["v2"]),
     Scenario::single("install/killed", killed).long_on(&["v2"]),
@@ -129,4 +130,31 @@ fn no_config(t: &Trial) -> Result<()> {
     }
     cgward(t, "uninstall --restart", 0, &[])?;
     ensure_eq("the files", files(t)?.as_str(), "")
+}
+
+/// A container that dies at containerd's restart, and a pod that outlives its handler, are named.
+fn casualties(t: &Trial) -> Result<()> {
+    let saying = |command: &str, id: &str| -> Result<Vec<Value>> {
+        Ok(t.cgward(command)?
+            .findings()
+            .iter()
+            .filter(|finding| finding["id"] == id)
+            .cloned()
+            .collect())
+    };
+    let pod = t.pod().shim(Shim::Stock).run()?;
+    let (doomed, _survivor) = (pod.container().run()?, pod.container().run()?);
+    let kill = format!("[Service]\nExecStartPre=-/bin/sh -c 'kill -9 {}'\n", doomed.pid()?);
+    t.write("/etc/systemd/system/containerd.service.d/kill.conf", kill)?;
+    t.sh("systemctl daemon-reload")?;
+    let lost = saying("install --restart", "container-lost")?;
+    ensure!(lost.len() == 1 && lost[0].to_string().contains(&doomed.id), "install named {lost:?}");
+    t.sh("rm /etc/systemd/system/containerd.service.d/kill.conf; systemctl daemon-reload")?;
+
+    let stranded = t.pod().handler("cgward").run()?;
+    ensure_eq("uninstall's warnings", saying("uninstall --restart", "pods-stranded")?.len(), 1)?;
+    let served = saying("doctor", "handler-served")?;
+    ensure!(served.iter().any(|finding| finding["status"] == "fail"), "doctor says {served:?}");
+    ensure!(stranded.container().run().is_err(), "the pod started a container without its handler");
+    Ok(())
 }

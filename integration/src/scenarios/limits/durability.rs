@@ -30,7 +30,8 @@ pub const SCENARIOS: &[Scenario] = &[
 
 fn every_resource(t: &Trial) -> Result<()> {
     let every = EveryResource::prepare(t)?;
-    let pods = in_parallel(2, RUNTIMES, |runtime| t.pod().runtime(runtime).run())?;
+    let runtimes = RUNTIMES.into_iter().filter(|&runtime| t.can_run(runtime));
+    let pods = in_parallel(2, runtimes, |runtime| t.pod().runtime(runtime).run())?;
     let builders = pods
         .iter()
         .flat_map(|pod| [Some(every.container(pod)), every.idle_container(pod)])

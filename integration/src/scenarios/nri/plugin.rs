@@ -54,8 +54,9 @@ fn adoption(t: &Trial) -> Result<()> {
     let plans = || t.sh("ls /run/cgward/nri/containers");
     ensure!(!plans()?.contains(&guarded.id), "the plugin follows a container of cgward's shim");
 
-    let stored = "find /run/cgward /var/lib/cgward /var/log/cgward -type f -exec cat {} + 2>/dev/null; journalctl -u cgward-agent";
-    let stored = t.sh(stored)?;
+    let stored = "find /run/cgward -type f -exec cat {} +; journalctl -u cgward-agent";
+    let report = "cgward report /tmp/r.tar.gz >&2; tar -xzOf /tmp/r.tar.gz";
+    let stored = t.sh(stored)? + &t.sh(report)?;
     ensure!(stored.contains(&later.id) && !stored.contains(SECRET), "it has stored:\n{stored}");
     pod.remove()?;
     wait_until("the plans are gone", || Ok(plans()?.is_empty()))
@@ -105,6 +106,8 @@ TOML
     let pod = t.pod().run()?;
     pod.container().run().context("with the plugin")?;
     plugin.stop()?;
+    // containerd counts a plugin that has gone until a call to it has failed.
+    pod.container().run().context("the first without the plugin")?;
     let error = pod.container().run().err().context("it started without the plugin")?;
     ensure!(format!("{error:#}").contains("required plugin"), "another error: {error:#}");
     let exempt = t.pod().with(json!({"annotations": {"cgward-optional": "true"}})).run()?;
