@@ -20,6 +20,7 @@ mod node;
 mod observe;
 pub mod os_release;
 pub mod process;
+mod remembered;
 pub mod root;
 pub mod runtime;
 pub mod socket;

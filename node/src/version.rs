@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use cgward_host::files::read_limited;
 
+use crate::remembered::Remembered;
 use crate::root::Root;
 
 const ASK_DEADLINE: Duration = Duration::from_secs(10);
@@ -39,8 +40,12 @@ impl Version {
     pub async fn ask(program: &Path, name: &str) -> Option<Self> {
         let mut command = tokio::process::Command::new(program);
         command.arg0(name).arg("--version").stdin(Stdio::null()).kill_on_drop(true);
-        let output = tokio::time::timeout(ASK_DEADLINE, command.output()).await.ok()?.ok()?;
-        Self::find(&String::from_utf8_lossy(&output.stdout))
+        let run = async {
+            let output = tokio::time::timeout(ASK_DEADLINE, command.output()).await.ok()?.ok()?;
+            Self::find(&String::from_utf8_lossy(&output.stdout))
+        };
+        static VERSIONS: Remembered<Version> = Remembered::new();
+        VERSIONS.or_ask(name, &[program], async { run.await.ok_or(()) }).await.ok()
     }
 
     /// Where an archive of `cgward report` has a line for each daemon, with its name and version.

@@ -18,6 +18,7 @@ use crate::live::controllers::{self, Realtime};
 use crate::live::{EditedFile, Live, Observed, PIN_UNIT, Plugin, leftovers};
 use crate::node::Node;
 use crate::process::Process;
+use crate::remembered::Remembered;
 use crate::root::{Root, file_name};
 use crate::version::Version;
 
@@ -99,8 +100,15 @@ async fn config_refusal(node: &Node, root: &Root) -> Observed<Option<String>> {
         return Ok(None);
     }
     let program = containerd.program().ok_or("containerd's program was not found")?;
-    let dump = dump(&program, &containerd.config_path).await;
-    Ok(dump.map_err(|error| format!("{error:#}"))?.err())
+    let ask = async {
+        let dump = dump(&program, &containerd.config_path).await;
+        Ok(dump.map_err(|error| format!("{error:#}"))?.err())
+    };
+    // Where our own reading has failed, we do not know all of the files.
+    let Ok(config) = &containerd.config else { return ask.await };
+    let files: Vec<&Path> = config.files.iter().chain([&program]).map(PathBuf::as_path).collect();
+    static REFUSALS: Remembered<Option<String>> = Remembered::new();
+    REFUSALS.or_ask("config dump", &files, ask).await
 }
 
 async fn runc_versions(node: &Node) -> BTreeMap<PathBuf, Version> {
