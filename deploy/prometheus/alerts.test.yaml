@@ -18,8 +18,8 @@ tests:
       - {series: 'cgward_pids_used_ratio{level="node"}', values: 0.5+0x60}
       - {series: 'cgward_drifted_cgroups{level="container"}', values: 9+0x60}
       - {series: 'cgward_drifted_cgroups{level="pod"}', values: 0+0x60}
-      - {series: cgward_nri_connected, values: 1+0x56 0+0x3}
-      - {series: 'cgward_nri_calls_total{result="late"}', values: 0+0x49 1+0x10}
+      - {series: cgward_nri_connected, values: 1+0x20 0+0x3 1+0x35}
+      - {series: 'cgward_nri_calls_total{result="late"}', values: 0+0x19 1+0x40}
       - {series: cgward_last_scan_timestamp_seconds, values: 0+60x60}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1h, exp_samples: []}
