@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table};
+use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table, time_start};
 use crate::cri::KeptPod;
 use crate::cri::Runtime;
 use crate::task::Bundle;
@@ -45,11 +45,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
         let pod = KeptPod::run(&connection, handler, &parent)?;
         pods.push(Running { container: pod.run_container()?, shim: t.shim_of(&pod.id)?, pod });
     }
-    let starts = interleave(sizes.samples, &pods, |Running { pod, .. }| {
-        let mut id = String::new();
-        let time = milliseconds(|| pod.run_container().map(|started| id = started))?;
-        connection.call(async |cri| cri.remove_container(&id).await).map(|()| time)
-    })?;
+    let starts = interleave(sizes.samples, &pods, |running| time_start(&connection, &running.pod))?;
     table::row("Create and start in a running pod, ms", Some(1.0), &starts);
 
     let with_own_share = |measure, target, count, call: &dyn Fn(&str) -> Result<()>| {

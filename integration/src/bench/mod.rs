@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::cri::Runtime;
+use crate::cri::{Connection, KeptPod, Runtime};
 use crate::machine::{Ingredients, Machine};
 use crate::nodes;
 use crate::product::Product;
@@ -126,6 +126,13 @@ fn interleave<S>(
 fn milliseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let started = Instant::now();
     work().map(|()| started.elapsed().as_secs_f64() * 1000.0)
+}
+
+/// The milliseconds of a container's create and start. It is then removed, which is not timed.
+fn time_start(connection: &Connection, pod: &KeptPod<'_>) -> Result<f64> {
+    let mut id = String::new();
+    let time = milliseconds(|| pod.run_container().map(|started| id = started))?;
+    connection.call(async |cri| cri.remove_container(&id).await).map(|()| time)
 }
 
 /// User and system time of a process itself, without its children.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Sizes, interleave, milliseconds, table};
+use super::{Sizes, interleave, table, time_start};
 use crate::cri::KeptPod;
 use crate::plugin::{PATIENT, Plugin};
 use crate::trial::Trial;
@@ -16,11 +16,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let connection = t.cri.connect()?;
     let handler = format!("stock-systemd-{}", sizes.runtime);
     let pod = KeptPod::run(&connection, &handler, &t.pod().prepare()?.parent)?;
-    let start = || {
-        let mut id = String::new();
-        let time = milliseconds(|| pod.run_container().map(|started| id = started))?;
-        connection.call(async |cri| cri.remove_container(&id).await).map(|()| time)
-    };
+    let start = || time_start(&connection, &pod);
     let means = interleave(sizes.samples, &[true, false], |&is_on| {
         if is_on {
             plugin.start("--nri-enforce")?

@@ -144,12 +144,10 @@ fn casualties(t: &Trial) -> Result<()> {
     };
     let pod = t.pod().shim(Shim::Stock).run()?;
     let (doomed, _survivor) = (pod.container().run()?, pod.container().run()?);
-    let kill = format!("[Service]\nExecStartPre=-/bin/sh -c 'kill -9 {}'\n", doomed.pid()?);
-    t.write("/etc/systemd/system/containerd.service.d/kill.conf", kill)?;
-    t.sh("systemctl daemon-reload")?;
+    override_unit(t, &format!("ExecStartPre=-/bin/sh -c 'kill -9 {}'", doomed.pid()?))?;
     let lost = saying("install --restart", "container-lost")?;
     ensure!(lost.len() == 1 && lost[0].to_string().contains(&doomed.id), "install named {lost:?}");
-    t.sh("rm /etc/systemd/system/containerd.service.d/kill.conf; systemctl daemon-reload")?;
+    override_unit(t, "")?;
 
     let stranded = t.pod().handler("cgward").run()?;
     ensure_eq("uninstall's warnings", saying("uninstall --restart", "pods-stranded")?.len(), 1)?;
