@@ -8,7 +8,7 @@ build:
 
 # The same faulty pods under the stock shim and under cgward, on a virtual node.
 demo: setup
-	./lab demo --release --stop
+	@integration/demo.sh
 
 # Tarballs, packages and images in dist/. ARCHES=amd64 leaves out arm64.
 dist:

@@ -12,6 +12,7 @@ pub mod events;
 pub mod exit;
 pub mod explain;
 pub mod fix;
+pub mod hierarchy;
 pub mod install;
 pub mod manuals;
 pub mod options;

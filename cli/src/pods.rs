@@ -10,6 +10,9 @@ use cgward_proto::grpc::{Code, Error};
 
 use crate::exit::Misuse;
 
+/// The start of an id that tools print, since it is unique in practice.
+pub const SHORT_ID: usize = 12;
+
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
     pub uid: String,
@@ -76,6 +79,13 @@ impl Pod {
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         let sandboxes = self.sandboxes.iter().map(|sandbox| sandbox.id.as_str());
         sandboxes.chain(self.containers.iter().map(|container| container.id.as_str()))
+    }
+
+    /// Whether `name` is its own, one of its containers', or a short or whole id of either.
+    pub fn answers_to(&self, name: &str) -> bool {
+        names(name, &self.subject)
+            || self.containers.iter().any(|it| names(name, &self.subject_of(&it.metadata.name)))
+            || (name.len() >= SHORT_ID && self.ids().any(|id| id.starts_with(name)))
     }
 
     /// The names of the containers that run, besides the one with this name.
@@ -187,6 +197,13 @@ pub mod tests {
             ..Default::default()
         };
         group(vec![sandbox], containers.iter().map(container).collect()).remove(0)
+    }
+
+    #[test]
+    fn a_few_characters_of_an_id_could_be_any_containers() {
+        let pod = pod("shop", "db", "0123456789abcdef", &["main"]);
+        let names = ["db", "shop/db/main", "0123456789ab", "0123", "shop/db/log", "main"];
+        assert_eq!(names.map(|name| pod.answers_to(name)), [true, true, true, false, false, false]);
     }
 
     #[test]

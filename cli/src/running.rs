@@ -51,7 +51,7 @@ pub struct Running {
 impl Running {
     /// Every running container or, given a name or the start of an id, those that have it.
     pub async fn list(global: &Global, name: Option<&str>) -> Result<Self> {
-        let mut running = Self::of_node(global).await?;
+        let mut running = Self::around(global, name).await?;
         if let Some(name) = name {
             let ids: BTreeSet<_> = running.tasks.iter().map(|task| task.id.as_str()).collect();
             let selection = Selection::of(name, &running.pods, &ids)?;
@@ -70,17 +70,25 @@ impl Running {
         self.selection = Some(selection);
     }
 
-    async fn of_node(global: &Global) -> Result<Self> {
+    /// The running containers that `name` may stand for, and perhaps others. Listing a task makes
+    /// containerd call its shim, so a name that is a pod's spares the rest of the node.
+    pub async fn around(global: &Global, name: Option<&str>) -> Result<Self> {
         let channel = socket::connect(global).await?;
         let (containerd, cri) = (Containerd(channel.clone()), Cri(channel));
-        let mut listed = Vec::new();
-        for namespace in containerd.namespaces().await? {
-            let running = containerd.tasks(&namespace).await?.into_iter().filter(|task| {
-                matches!(task.status.enum_value(), Ok(TaskStatus::RUNNING | TaskStatus::PAUSED))
-            });
-            listed.extend(running.map(|task| (namespace.clone(), task)));
+        let mut named = None;
+        if let Some(name) = name
+            && let Ok(pods) = pods::list(&cri).await
+        {
+            named = tasks_named(&containerd, name, &pods).await?.map(|tasks| (tasks, Ok(pods)));
         }
-        let pods = pods::list(&cri).await;
+        let (mut listed, pods) = match named {
+            Some(named) => named,
+            // In this order, the pod of each task is among the pods.
+            None => (all_tasks(&containerd).await?, pods::list(&cri).await),
+        };
+        listed.retain(|(_, task)| {
+            matches!(task.status.enum_value(), Ok(TaskStatus::RUNNING | TaskStatus::PAUSED))
+        });
         let pods_unknown =
             pods.as_ref().err().map(|error| format!("cannot list the pods: {error}"));
         let pods = pods.unwrap_or_default();
@@ -134,6 +142,37 @@ impl Running {
     pub async fn describe(&self, task: &Task) -> Result<RunningContainer> {
         task.describe(&self.containerd, self.plugin_runs).await
     }
+}
+
+/// With its namespace.
+type ListedTask = (String, cgward_proto::containerd::Task);
+
+async fn all_tasks(containerd: &Containerd) -> Result<Vec<ListedTask>> {
+    let mut listed = Vec::new();
+    for namespace in containerd.namespaces().await? {
+        let tasks = containerd.tasks(&namespace).await?;
+        listed.extend(tasks.into_iter().map(|task| (namespace.clone(), task)));
+    }
+    Ok(listed)
+}
+
+/// The tasks of the pods that answer to `name`, and any whose id it is. `None` if no pod does.
+async fn tasks_named(
+    containerd: &Containerd,
+    name: &str,
+    pods: &[Pod],
+) -> Result<Option<Vec<ListedTask>>> {
+    let ids = pods.iter().filter(|pod| pod.answers_to(name)).flat_map(Pod::ids);
+    let mut wanted: BTreeSet<_> = ids.map(|id| (CRI_NAMESPACE.to_owned(), id)).collect();
+    if wanted.is_empty() {
+        return Ok(None);
+    }
+    wanted.extend(containerd.namespaces().await?.into_iter().map(|namespace| (namespace, name)));
+    let mut listed = Vec::new();
+    for (namespace, id) in wanted {
+        listed.extend(containerd.task(&namespace, id).await?.map(|task| (namespace, task)));
+    }
+    Ok(Some(listed))
 }
 
 /// A container's spec and its runtime's type.

@@ -1,50 +1,85 @@
-//! `make demo`: the same faulty pods under both shims, side by side.
+//! `make demo`: the same faulty pods under both shims, side by side, and what cgward says of them.
 
-use anyhow::Result;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::cri::{Driver, PodBuilder, Shim};
 use crate::machine::{Ingredients, Machine};
-use crate::nodes;
+use crate::nodes::{self, Node};
 use crate::product::ProductSource;
 use crate::trial::{MIB, Setup, Trial, in_parallel};
 
 /// Runs a faulty pod and says, in a line for each, what it observed.
 type Fault = fn(PodBuilder) -> Result<Vec<String>>;
 
-const FAULTS: &[(&str, Fault)] = &[
-    ("A pod limited to 64 MiB takes 100 MiB; the handler has the wrong cgroup driver", escape),
-    ("A container asks for a tenth of a CPU as 500 µs in every 5 ms", short_quota),
-    ("A container runs with no swap and memory.oom.group set; then systemd is reloaded", reload),
-    ("A container that holds 60 MiB is resized to 20 MiB", shrink),
+/// Each has a word for its pods' names, and a title.
+const FAULTS: &[(&str, &str, Fault)] = &[
     (
+        "escape",
+        "A pod limited to 64 MiB takes 100 MiB; the handler has the wrong cgroup driver",
+        escape,
+    ),
+    ("quota", "A container asks for a tenth of a CPU as 500 µs in every 5 ms", short_quota),
+    (
+        "reload",
+        "A container runs with no swap and memory.oom.group set; then systemd is reloaded",
+        reload,
+    ),
+    ("shrink", "A container that holds 60 MiB is resized to 20 MiB", shrink),
+    (
+        "no-cpu",
         "A container asks for half a CPU, in a slice with DisableControllers=cpu",
         disabled_controller,
     ),
 ];
+const QUESTIONS: [&str; 4] = ["tree", "why stock-shrink", "why cgward-shrink", "why cgward-escape"];
 
+/// Debian's own containerd spares a newcomer the minutes that compiling a later one takes.
+const NODE: Node = Node { name: "demo", programs: &[], ..nodes::V2 };
 const COLUMN: usize = 47;
 
 pub fn run(source: &ProductSource) -> Result<()> {
-    let node = Ingredients::gather(&nodes::V2)?;
+    let node = step("Gathering Debian and crictl", || Ingredients::gather(&NODE))?;
     let product = source.load()?;
     let machine = Machine::acquire("the demo")?;
-    let guest = machine.fresh(&node)?;
-    product.install(&guest, node.node)?;
-    let trial = Trial::new(guest, node.node, Setup::Cgward, false)?;
-    println!("\nEvery value below is read from a virtual node: {}.", node.node.about);
-    for (index, (title, fault)) in FAULTS.iter().enumerate() {
-        println!("\n{}. {title}\n", index + 1);
-        let columns = in_parallel(2, [Shim::Stock, Shim::Cgward], |shim| {
-            let seen = fault(trial.pod().shim(shim))?;
-            let heading = if shim == Shim::Stock { "containerd-shim-runc-v2" } else { "cgward" };
-            let heading = [heading.to_owned(), "-".repeat(COLUMN)];
-            Ok(heading.iter().chain(&seen).flat_map(|line| wrap(line)).collect::<Vec<_>>())
-        })?;
-        for row in 0..columns[0].len().max(columns[1].len()) {
-            let cell = |column: usize| columns[column].get(row).map_or("", String::as_str);
-            println!("{}", format!("   {:COLUMN$}   {}", cell(0), cell(1)).trim_end());
+    let trial = step(&format!("Starting a virtual node: {}", NODE.about), || {
+        let guest = machine.fresh(&node)?;
+        product.install(&guest, node.node)?;
+        Trial::new(guest, node.node, Setup::Cgward, false)
+    })?;
+    for &(word, title, fault) in FAULTS {
+        step(title, || compare(&trial, word, fault))?;
+    }
+    step("What cgward says of those pods", || {
+        for question in QUESTIONS {
+            let answer = trial.try_sh(format!("exec cgward {question} 2>&1"))?;
+            // 1 says that it found something.
+            ensure!(answer.code <= 1, "cgward {question} has no answer:\n{}", answer.stdout);
+            println!("\n$ cgward {question}\n{}", answer.stdout.trim_end());
         }
+        Ok(())
+    })
+}
+
+fn step<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    println!("\n==> {title}");
+    let started = Instant::now();
+    work().inspect(|_| println!("    ({} s)", started.elapsed().as_secs()))
+}
+
+fn compare(trial: &Trial, word: &str, fault: Fault) -> Result<()> {
+    let columns = in_parallel(2, [Shim::Stock, Shim::Cgward], |shim| {
+        let name = json!({"metadata": {"name": format!("{shim}-{word}")}});
+        let seen = fault(trial.pod().shim(shim).with(name))?;
+        let heading = if shim == Shim::Stock { "containerd-shim-runc-v2" } else { "cgward" };
+        let heading = [heading.to_owned(), "-".repeat(COLUMN)];
+        Ok(heading.iter().chain(&seen).flat_map(|line| wrap(line)).collect::<Vec<_>>())
+    })?;
+    for row in 0..columns[0].len().max(columns[1].len()) {
+        let cell = |column: usize| columns[column].get(row).map_or("", String::as_str);
+        println!("{}", format!("    {:COLUMN$}  {}", cell(0), cell(1)).trim_end());
     }
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! cgward's NRI plugin in the guest, run by the agent's own unit.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
-use crate::trial::{Trial, wait_until};
+use crate::trial::{Trial, wait_for, wait_until};
 
 /// An emulated guest needs more than containerd's two seconds for a check now and then. The
 /// scenarios that test the deadline itself keep the default.
@@ -10,6 +12,13 @@ pub const PATIENT: u32 = 20;
 pub const DEFAULT_TIMEOUT: u32 = 2;
 
 const METRICS: &str = "busybox wget -qO- http://127.0.0.1:9643/metrics";
+
+/// Installs the agent's unit, which will start with these options.
+pub fn set_up_agent(t: &Trial, options: &str) -> Result<()> {
+    let unit = include_str!("../../deploy/cgward-agent.service");
+    t.write("/etc/systemd/system/cgward-agent.service", unit)?;
+    t.write("/etc/default/cgward-agent", format!("CGWARD_AGENT_OPTIONS={options}\n"))
+}
 
 pub struct Plugin<'t>(pub &'t Trial);
 
@@ -32,10 +41,7 @@ impl Plugin<'_> {
     }
 
     pub fn launch(&self, options: &str) -> Result<()> {
-        let unit = include_str!("../../deploy/cgward-agent.service");
-        self.0.write("/etc/systemd/system/cgward-agent.service", unit)?;
-        let options = format!("CGWARD_AGENT_OPTIONS=--listen 127.0.0.1:9643 --nri {options}\n");
-        self.0.write("/etc/default/cgward-agent", options)?;
+        set_up_agent(self.0, &format!("--listen 127.0.0.1:9643 --nri {options}"))?;
         self.0.sh("systemctl restart cgward-agent").map(drop)
     }
 
@@ -46,6 +52,14 @@ impl Plugin<'_> {
     pub fn wait_until_connected(&self) -> Result<()> {
         wait_until("the plugin is connected", || {
             Ok(self.metric("cgward_nri_connected")? == Some(1.0))
+        })
+    }
+
+    /// `count` leaves out the sandboxes.
+    pub fn wait_until_adopted(&self, count: usize) -> Result<()> {
+        wait_for(Duration::from_secs(900), "all are adopted", || {
+            Ok(self.0.sh("ls /run/cgward/nri/containers/*/cgward.json | wc -l")?
+                == count.to_string())
         })
     }
 

@@ -69,6 +69,16 @@ impl Node {
         self.api.as_ref()?.as_ref().ok()
     }
 
+    /// Whether this is a running host with no trace of containerd, and no kubelet that needs one.
+    pub fn lacks_containerd(&self) -> bool {
+        let Containerd { launch, is_version_assumed, config, .. } = &self.containerd;
+        matches!(self.api, Some(Err(ApiError::Unreachable(_))))
+            && self.kubelet.is_none()
+            && !self.has_bundles
+            && (launch.process.is_none() && launch.files.is_empty() && *is_version_assumed)
+            && config.as_ref().is_ok_and(|config| config.files.is_empty())
+    }
+
     pub fn cgroup_version(&self) -> Option<CgroupVersion> {
         self.live
             .as_ref()

@@ -5,8 +5,10 @@ use std::time::Duration;
 use protobuf::Message;
 
 pub use crate::generated::containerd::{Any, Container, Runtime, Task, TaskStatus, Version};
-use crate::generated::containerd::{ContainerId, Empty, NamespaceList, OneContainer, TaskList};
-use crate::grpc::{Channel, Error};
+use crate::generated::containerd::{
+    ContainerId, Empty, NamespaceList, OneContainer, OneTask, TaskList,
+};
+use crate::grpc::{Channel, Code, Error};
 
 /// The namespace that holds every CRI container.
 pub const CRI_NAMESPACE: &str = "k8s.io";
@@ -39,6 +41,15 @@ impl Containerd {
         let request = ContainerId { id: id.to_owned(), ..ContainerId::new() };
         let found: OneContainer = self.0.call(CONTAINERS, "Get", Some(namespace), &request).await?;
         Ok(found.container.unwrap_or_default())
+    }
+
+    /// `None` if there is no such container, or it has no task.
+    pub async fn task(&self, namespace: &str, id: &str) -> Result<Option<Task>, Error> {
+        let request = ContainerId { id: id.to_owned(), ..ContainerId::new() };
+        match self.0.call::<OneTask>(TASKS, "Get", Some(namespace), &request).await {
+            Err(error) if error.code() == Some(Code::NotFound) => Ok(None),
+            found => Ok(found?.task.into_option()),
+        }
     }
 
     pub async fn tasks(&self, namespace: &str) -> Result<Vec<Task>, Error> {

@@ -38,6 +38,8 @@ struct ContainerdFacts {
     running: Option<bool>,
     config: String,
     tells_kubelet: Option<Driver>,
+    #[serde(skip)]
+    is_absent: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -94,6 +96,7 @@ impl Facts {
                 running: is_running(&node.containerd.launch),
                 config: node.containerd.config_path.display().to_string(),
                 tells_kubelet: setup.as_ref().and_then(|setup| setup.reported_driver),
+                is_absent: node.lacks_containerd(),
             },
             handlers: handlers.collect(),
             trees: trees.map(|tree| (tree.path(), tree.running_pods)).collect(),
@@ -133,11 +136,15 @@ impl fmt::Display for Facts {
                 )?;
             }
         }
-        let ContainerdFacts { version, version_assumed, running, config, tells_kubelet } =
+        let ContainerdFacts { version, version_assumed, running, config, tells_kubelet, is_absent } =
             &self.containerd;
         let version = because(version.clone(), &version_assumed.then(|| "assumed".into()));
         let tells = tells_kubelet.map(|driver| format!("tells the kubelet {driver}"));
-        row("containerd", &[Some(version), state(*running), Some(config.clone()), tells])?;
+        if *is_absent {
+            row("containerd", &[Some("none".into())])?;
+        } else {
+            row("containerd", &[Some(version), state(*running), Some(config.clone()), tells])?;
+        }
         for handler in &self.handlers {
             let name = because(handler.name.clone(), &handler.default.then(|| "default".into()));
             let kind =

@@ -15,6 +15,9 @@ pub fn logind(node: &Node) -> CheckResult {
 }
 
 pub fn api(node: &Node) -> CheckResult {
+    if let Some(Err(error)) = node.api.as_ref().filter(|_| node.lacks_containerd()) {
+        return Err(unknown(format!("containerd does not seem to be installed: {error}")));
+    }
     require_containerd(node)?;
     let error = match node.api.as_ref().ok_or_else(|| skip("needs a running node"))? {
         Ok(api) => {

@@ -78,12 +78,13 @@ pub fn status_of_handler(node: &Node, name: &str) -> Status {
     if node.depends_on_handler(name) { Status::Fail } else { Status::Warn }
 }
 
-/// Skips a check of containerd if the kubelet uses another runtime.
+/// Skips a check of containerd if the kubelet uses another runtime, or the host has none.
 pub fn require_containerd(node: &Node) -> Prerequisite<()> {
     match &node.runtime {
         Runtime::Other { name, source } => {
             Err(skip(format!("the kubelet uses {name} ({source}), not containerd")))
         }
+        _ if node.lacks_containerd() => Err(skip("this node has no containerd")),
         _ => Ok(()),
     }
 }

@@ -31,14 +31,20 @@ pub struct Args {
     watch: bool,
 }
 
+impl Args {
+    fn selects(&self) -> bool {
+        self.pod.is_some() || self.namespace.is_some()
+    }
+}
+
 pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
-    let running = list(args, global).await?;
-    if running.selection.is_some() && running.tasks.is_empty() {
+    let mut usage = begin(args, global).await?;
+    if args.selects() && usage.containers.is_empty() && usage.is_complete() {
         let given: Vec<_> = args.namespace.iter().chain(&args.pod).map(String::as_str).collect();
         let message = format!("no running pod here matches {}", quoted(&given.join("/")));
         return Err(Misuse(message + "; `cgward tree` alone lists them all").into());
     }
-    let mut usage = Usage::sample(&running).await?;
+    usage = usage.sampled().await;
     loop {
         if args.watch && global.output == Format::Text && io::stdout().is_terminal() {
             print(CLEAR_SCREEN)?;
@@ -49,15 +55,20 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
             return Ok(exit);
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
-        let mut next = Usage::begin(&list(args, global).await?).await?;
+        let mut next = begin(args, global).await?;
         next.since(&usage);
         usage = next;
     }
 }
 
-async fn list(args: &Args, global: &Global) -> Result<Running> {
-    let mut running = Running::list(global, None).await?;
-    if args.pod.is_some() || args.namespace.is_some() {
+async fn begin(args: &Args, global: &Global) -> Result<Usage> {
+    let mut running = match Running::around(global, args.pod.as_deref()).await {
+        Err(error) if !args.selects() => {
+            return Usage::without_containerd(error, global, None).await;
+        }
+        running => running?,
+    };
+    if args.selects() {
         running.require_pods()?;
         let is_wanted = |pod: &&Pod| {
             args.pod.as_ref().is_none_or(|name| names(name, &pod.subject))
@@ -66,5 +77,5 @@ async fn list(args: &Args, global: &Global) -> Result<Running> {
         let ids = running.pods.iter().filter(is_wanted).flat_map(Pod::ids).map(str::to_owned);
         running.select(Selection { ids: ids.collect(), is_whole_pod: true });
     }
-    Ok(running)
+    Usage::begin(&running).await
 }

@@ -56,7 +56,7 @@ type Pods<'a> = BTreeMap<(String, &'a str), Vec<&'a Container>>;
 
 pub fn text(usage: &Usage) -> String {
     if usage.containers.is_empty() {
-        return "No container runs here.\n".to_owned();
+        return if usage.is_complete() { "No container runs here.\n" } else { "" }.to_owned();
     }
     let (subjects, mut elsewhere) = (usage.pods(), Vec::new());
     let mut trees: BTreeMap<&str, BTreeMap<QosClass, Pods<'_>>> = BTreeMap::new();

@@ -4,6 +4,7 @@
 pub mod chain;
 mod json;
 mod reading;
+mod unnamed;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use cgward_policy::limit::Limit;
 pub use self::chain::{Bound, Chain, Sample};
 pub use self::json::Cgroups;
 pub use self::reading::{HugePages, Reading};
+use crate::Global;
 use crate::running::{Running, Task};
 
 /// Ten periods of the usual length, so that throttling shows.
@@ -40,7 +42,7 @@ pub struct Usage {
     pub containers: Vec<Container>,
     /// By path.
     pub samples: BTreeMap<String, Sample>,
-    /// The containers that could not be found.
+    /// Why containers could not be found.
     lost: Vec<Finding>,
     cgroups: BTreeMap<String, Cgroup>,
     files: Vec<Limit>,
@@ -54,7 +56,7 @@ impl Usage {
         let observer = Observer::without_bus(host, node);
         let mut usage = Self { files: reading::limit_files(&node), ..Self::default() };
         for task in &running.tasks {
-            match usage.add(running, &observer, task).await {
+            match usage.add_task(running, &observer, task).await {
                 Err(error) if !task.has_exited() => {
                     let finding = Finding::new(UNKNOWN, Status::Unknown, format!("{error:#}"));
                     usage.lost.push(finding.with_subject(task.subject()));
@@ -66,12 +68,40 @@ impl Usage {
         Ok(usage)
     }
 
-    /// As [`Self::begin`], with a second reading after [`SAMPLE`].
-    pub async fn sample(running: &Running) -> Result<Self> {
-        let mut usage = Self::begin(running).await?;
-        tokio::time::sleep(SAMPLE).await;
+    /// As [`Self::begin`], for when containerd has failed with `error`: of the workloads that the
+    /// cgroups themselves show, or those with this name. A socket that the user chose must work.
+    pub async fn without_containerd(
+        error: anyhow::Error,
+        global: &Global,
+        name: Option<&str>,
+    ) -> Result<Self> {
+        let host = &LiveHost::TOOL;
+        let (None, Ok(mounts), Ok(node)) =
+            (&global.address, host.mounts(), host.describe(false).await)
+        else {
+            return Err(error);
+        };
+        let lost = vec![Finding::new(
+            "error",
+            Status::Unknown,
+            format!("only cgroups were read: {error:#}"),
+        )];
+        let mut usage = Self { files: reading::limit_files(&node), lost, ..Self::default() };
+        for workload in unnamed::workloads() {
+            if name.is_none_or(|name| unnamed::answers_to(&workload, name)) {
+                let cgroup = workload.cgroup.as_ref().map(|path| mounts.cgroup(path));
+                usage.add(workload, cgroup);
+            }
+        }
         usage.read_again();
         Ok(usage)
+    }
+
+    /// Takes a second reading after [`SAMPLE`].
+    pub async fn sampled(mut self) -> Self {
+        tokio::time::sleep(SAMPLE).await;
+        self.read_again();
+        self
     }
 
     /// Takes the earlier readings from `before`, so that the sample spans the time since then.
@@ -82,21 +112,30 @@ impl Usage {
         }
     }
 
-    async fn add(&mut self, running: &Running, observer: &Observer<'_>, task: &Task) -> Result<()> {
+    async fn add_task(
+        &mut self,
+        running: &Running,
+        observer: &Observer<'_>,
+        task: &Task,
+    ) -> Result<()> {
         let container = running.describe(task).await?;
         let cgroup = observer.cgroup_in_effect(&container)?;
         let own = cgroup.as_ref().map(|cgroup| main_path(cgroup).to_owned());
+        let (id, subject) = (container.id, container.spec.subject);
+        self.add(Container { id, subject, is_sandbox: task.is_sandbox, cgroup: own }, cgroup);
+        Ok(())
+    }
+
+    fn add(&mut self, container: Container, cgroup: Option<Cgroup>) {
         for cgroup in std::iter::successors(cgroup, Cgroup::parent) {
             let path = main_path(&cgroup).to_owned();
-            let level = Level::of(&path, own.as_deref().unwrap_or_default());
+            let level = Level::of(&path, container.cgroup.as_deref().unwrap_or_default());
             let (earlier, latest) = Default::default();
             let sample = Sample { path: path.clone(), level, earlier, latest };
             self.samples.entry(path.clone()).or_insert(sample);
             self.cgroups.entry(path).or_insert(cgroup);
         }
-        let (id, subject) = (container.id, container.spec.subject);
-        self.containers.push(Container { id, subject, is_sandbox: task.is_sandbox, cgroup: own });
-        Ok(())
+        self.containers.push(container);
     }
 
     fn read_again(&mut self) {
@@ -131,6 +170,11 @@ impl Usage {
             _ => None,
         });
         pods.collect()
+    }
+
+    /// Whether it has every container that runs, or was selected.
+    pub fn is_complete(&self) -> bool {
+        self.lost.is_empty()
     }
 
     /// What could not be seen.

@@ -7,20 +7,21 @@ pub mod suspects;
 mod text;
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use cgward_host::kernel_log;
 use cgward_host::record::{Event, RECORD_DIRECTORY, Record};
 use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::level::{KubeletCgroup, Level, pod_uid_of};
-use cgward_policy::oom::OOM_KILLED;
+use cgward_policy::oom::{Kill, OOM_KILLED};
 use cgward_policy::verdict::Outcome;
 
 use self::cause::Cause;
 use self::oom::{Evidence, Suspect};
 use crate::Global;
-use crate::drift::levels::children_of;
 use crate::exit::Exit;
+use crate::hierarchy::children_of;
 use crate::pods::{Pod, Selection, names};
 use crate::report::Report;
 use crate::running::{Running, no_such};
@@ -38,7 +39,19 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
-    let (name, mut running) = (&args.name, Running::list(global, None).await?);
+    let name = args.name.as_str();
+    let (mut causes, usage) = match Running::around(global, Some(name)).await {
+        Ok(running) => with_containerd(name, running).await?,
+        Err(error) => {
+            from_cgroups(name, Usage::without_containerd(error, global, Some(name)).await?).await
+        }
+    };
+    causes.extend(usage.unknowns().into_iter().map(Cause::from));
+    Report::new(causes, Cgroups::of(&usage))
+        .print(global.output, |report| text::text(name, &report.findings, &usage))
+}
+
+async fn with_containerd(name: &str, mut running: Running) -> Result<(Vec<Cause>, Usage)> {
     running.require_pods()?;
     let mut causes = Vec::new();
     let events =
@@ -47,33 +60,58 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
     let tasks = running.tasks.iter().map(|task| task.id.as_str());
     let known: BTreeSet<&str> = tasks.chain(running.pods.iter().flat_map(Pod::ids)).collect();
     let selection = Selection::of(name, &running.pods, &known)?;
+    let named = events_of(name, selection.as_ref(), &events);
+    causes.extend(refusals(&named));
     // A pod whose sandbox was refused, or that has been deleted, is left only in the record.
+    let Some(selection) = selection else {
+        if named.is_empty() {
+            return Err(no_such("pod or container", name).into());
+        }
+        causes.extend(last_kill(&named));
+        return Ok((causes, Usage::default()));
+    };
+    running.select(selection);
+    let usage = Usage::begin(&running).await?.sampled().await;
+    let kills = oom_kills(&running, &usage, &events, &mut causes).await;
+    causes.extend(kills.into_iter().chain(of_limits(&running.pods, &usage)));
+    Ok((causes, usage))
+}
+
+/// The answer already counts as unknown, so what else only root may read is left out in silence.
+async fn from_cgroups(name: &str, usage: Usage) -> (Vec<Cause>, Usage) {
+    let events = Record::at(RECORD_DIRECTORY).read().unwrap_or_default().0;
+    let named = events_of(name, None, &events);
+    let mut causes = refusals(&named);
+    if usage.containers.is_empty() {
+        causes.extend(last_kill(&named));
+        return (causes, usage);
+    }
+    let usage = usage.sampled().await;
+    let kills = with_times(kernel_log::past_kills().unwrap_or_default());
+    let evidence = Evidence { kills: &kills, events: &events, known_ids: &[] };
+    for container in &usage.containers {
+        causes.extend(oom::causes(&[suspects::of_lone(&usage, container)], &evidence));
+    }
+    causes.extend(of_limits(&[], &usage));
+    (causes, usage)
+}
+
+fn events_of<'a>(name: &str, selection: Option<&Selection>, events: &'a [Event]) -> Vec<&'a Event> {
     let is_named = |event: &&Event| {
         event.note.finding.subject.as_ref().is_some_and(|subject| names(name, subject))
-            || selection.as_ref().map_or(event.container_id.starts_with(name), |it| {
+            || selection.map_or(event.container_id.starts_with(name), |it| {
                 it.ids.contains(&event.container_id)
             })
     };
-    let named: Vec<&Event> = events.iter().filter(is_named).collect();
-    causes.extend(refusals(&named));
-    let usage = match selection.clone() {
-        Some(selection) => {
-            running.select(selection);
-            let usage = Usage::sample(&running).await?;
-            let kills = oom_kills(&running, &usage, &events, &mut causes).await;
-            causes.extend(kills.into_iter().chain(of_limits(&running, &usage)));
-            usage
-        }
-        None if named.is_empty() => return Err(no_such("pod or container", name).into()),
-        None => {
-            let kill = named.iter().rfind(|event| event.note.finding.id == OOM_KILLED);
-            causes.extend(kill.map(|event| oom::of_event(event)));
-            Usage::default()
-        }
-    };
-    causes.extend(usage.unknowns().into_iter().map(Cause::from));
-    Report::new(causes, Cgroups::of(&usage))
-        .print(global.output, |report| text::text(name, &report.findings, &usage))
+    events.iter().filter(is_named).collect()
+}
+
+fn last_kill(events: &[&Event]) -> Option<Cause> {
+    events.iter().rfind(|event| event.note.finding.id == OOM_KILLED).map(|it| oom::of_event(it))
+}
+
+fn with_times(kills: Vec<Kill>) -> Vec<(Kill, Option<SystemTime>)> {
+    kills.into_iter().map(|kill| (kill.clone(), kernel_log::time_of(&kill))).collect()
 }
 
 fn or_unknown<T: Default>(
@@ -118,8 +156,7 @@ async fn oom_kills(
 ) -> Vec<Cause> {
     let Some(selection) = &running.selection else { return Vec::new() };
     let kills = or_unknown(kernel_log::past_kills(), OOM_KILLED, "the kernel's log", unknowns);
-    let kills: Vec<_> =
-        kills.into_iter().map(|kill| (kill.clone(), kernel_log::time_of(&kill))).collect();
+    let kills = with_times(kills);
     let pods: Vec<&Pod> = running.pods.iter().filter(|pod| selection.touches(pod)).collect();
     let known_ids: Vec<&str> = pods.iter().flat_map(|pod| pod.ids()).collect();
     let evidence = Evidence { kills: &kills, events, known_ids: &known_ids };
@@ -140,15 +177,15 @@ async fn oom_kills(
     causes
 }
 
-fn of_limits(running: &Running, usage: &Usage) -> Vec<Cause> {
+fn of_limits(pods: &[Pod], usage: &Usage) -> Vec<Cause> {
     let causes = usage.workloads().flat_map(|(container, chain)| {
-        let pod = running.pods.iter().find(|pod| pod.ids().any(|id| id == container.id));
+        let pod = pods.iter().find(|pod| pod.ids().any(|id| id == container.id));
         let name = container.subject.container.as_deref().unwrap_or_default();
         let sharers = |sample: &Sample| match (sample.level, pod) {
             (Level::Pod, Some(pod)) => {
                 listed("container", pod.running_beside(name).map(str::to_owned))
             }
-            (Level::Qos, _) => listed("pod", pods_below(running, &sample.path, &chain.own.path)),
+            (Level::Qos, _) => listed("pod", pods_below(pods, &sample.path, &chain.own.path)),
             _ if KubeletCgroup::at(&sample.path).is_some() => Some("every other pod".to_owned()),
             _ => Some("every other cgroup below it".to_owned()),
         };
@@ -159,13 +196,11 @@ fn of_limits(running: &Running, usage: &Usage) -> Vec<Cause> {
 }
 
 /// The names of the running pods directly below `path`, but for the one that holds `own`.
-fn pods_below(running: &Running, path: &str, own: &str) -> impl Iterator<Item = String> {
+fn pods_below(pods: &[Pod], path: &str, own: &str) -> impl Iterator<Item = String> {
     let uids = children_of(path).into_iter().map(|child| pod_uid_of(&child));
     let uids: BTreeSet<String> = uids.filter(|uid| *uid != pod_uid_of(own)).flatten().collect();
-    let pods = running
-        .pods
-        .iter()
-        .filter(move |pod| uids.contains(&pod.uid) && pod.ready_sandbox().is_some());
+    let pods =
+        pods.iter().filter(move |pod| uids.contains(&pod.uid) && pod.ready_sandbox().is_some());
     pods.map(|pod| pod.subject.to_string())
 }
 

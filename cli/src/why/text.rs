@@ -29,10 +29,11 @@ pub fn text(name: &str, causes: &[Cause], usage: &Usage) -> String {
         lines.push(format!("  {}: {limits}\n", one_line(&container.subject.to_string())));
     }
     lines.sort();
-    paragraphs.push(match lines.is_empty() {
-        true => "It has no running container.\n".to_owned(),
-        false => format!("Limits in effect:\n{}", lines.concat()),
-    });
+    if !lines.is_empty() {
+        paragraphs.push(format!("Limits in effect:\n{}", lines.concat()));
+    } else if usage.is_complete() {
+        paragraphs.push("It has no running container.\n".to_owned());
+    }
     paragraphs.join("\n")
 }
 

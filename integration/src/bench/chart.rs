@@ -30,7 +30,11 @@ impl<'a> Bar<'a> {
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
         let ["", measure, _, _, _, ratio, _, target, ""] = cells[..] else { return None };
         let measure = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name);
-        Some(Self { measure, ratio: ratio.parse().ok()?, target: target.parse().ok()? })
+        Some(Self {
+            measure,
+            ratio: ratio.split(' ').next()?.parse().ok()?,
+            target: target.parse().ok()?,
+        })
     }
 }
 
@@ -50,10 +54,10 @@ fn svg(bars: &[Bar]) -> String {
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="10" y="20" font-weight="bold">cgward as a ratio to the stock shim of containerd 2.3</text>
+<text x="10" y="20" font-weight="bold">cgward as a ratio to containerd's own programs</text>
 <text x="10" y="40" fill="#555">Shorter is better. A tick marks the target; an orange bar misses it.</text>
 <path d="M{stock} 46V{height}" stroke="#999" stroke-dasharray="3"/>
-<text x="{stock}" y="40" text-anchor="middle" fill="#555">stock</text>
+<text x="{stock}" y="40" text-anchor="middle" fill="#555">equal</text>
 "##
     );
     for (index, Bar { measure, ratio, target }) in bars.iter().enumerate() {

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table, time_start};
+use super::{
+    SHIMS, Sizes, cpu_milliseconds, interleave, main_pid, milliseconds, table, time_start,
+};
 use crate::cri::KeptPod;
 use crate::cri::Runtime;
 use crate::task::Bundle;
@@ -28,7 +30,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     };
     // The first round loads each program from the disk.
     interleave(1, &handlers, lifecycle)?;
-    let containerd = t.sh("systemctl show --value --property=MainPID containerd")?.parse()?;
+    let containerd = main_pid(t, "containerd")?;
     let daemons = || anyhow::Ok(cpu_milliseconds(t, 1)? + cpu_milliseconds(t, containerd)?);
     let mut shares = vec![Vec::new(); handlers.len()];
     let numbered: Vec<_> = handlers.iter().enumerate().collect();
@@ -37,7 +39,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
         shares[index].push(after - before);
         Ok(time)
     })?;
-    table::row("Pod lifecycle, ms", Some(0.75), &lives);
+    table::row("Pod lifecycle, ms", Some(0.6), &lives);
     table::row("Of that, the CPU of containerd and systemd", None, &shares);
 
     let mut pods = Vec::new();

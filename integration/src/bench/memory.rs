@@ -5,30 +5,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{SHIMS, Sizes, Subject, checks, interleave, table};
+use super::{SHIMS, Sizes, Subject, interleave, sum_in_proc, table};
 use crate::cri::KeptPod;
 use crate::cri::{Connection, Runtime};
-use crate::trial::{MIB, Trial, in_parallel};
+use crate::trial::{Trial, in_parallel};
 
-/// A round adds three pods of three containers, sandbox included. With two more, these have 20
-/// and 200.
-const DRIFT_ROUNDS: [usize; 2] = [2, 22];
 /// Long enough for the timers of the last calls to expire.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 
 pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
-    let two_more = t.pod().runtime(Runtime::Crun).run()?;
-    two_more.container().memory(64 * MIB).run()?;
     let connection = t.cri.connect()?;
     let mut groups: Vec<Vec<Resident>> = SHIMS.iter().map(|_| Vec::new()).collect();
-    for round in 1..=sizes.pods {
+    for _ in 0..sizes.pods {
         let added = in_parallel(3, SHIMS, |shim| Resident::run(t, &connection, shim))?;
         groups.iter_mut().zip(added).for_each(|(group, pod)| group.push(pod));
-        if DRIFT_ROUNDS.contains(&round) {
-            checks::measure_drift(t)?;
-        }
     }
-    two_more.remove()?;
     let each = |read: &dyn Fn(&Resident) -> Result<f64>| -> Result<Vec<Vec<f64>>> {
         groups.iter().map(|group| group.iter().map(read).collect()).collect()
     };
@@ -79,10 +70,6 @@ impl<'t> Resident<'t> {
     }
 
     fn sum(&self, files: &str, field: &str) -> Result<f64> {
-        let (t, path) = (self.trial, format!("/proc/{}/{files}", self.shim));
-        let text =
-            if files.contains('*') { t.sh(format!("exec cat {path}")) } else { t.read(path) }?;
-        let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        Ok(values.filter_map(|value| value.split_whitespace().next()?.parse::<f64>().ok()).sum())
+        sum_in_proc(self.trial, self.shim, files, field)
     }
 }

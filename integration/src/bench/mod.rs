@@ -1,5 +1,5 @@
-//! cgward against the stock shims of containerd 2.3 and 1.7: one guest, one boot, one containerd,
-//! one runc, and each measure taken from the three in turn.
+//! cgward against containerd's two shims, the stock one and the one in Rust. The figures of a ratio
+//! come from one boot, and are taken from the three shims in turn.
 
 pub mod chart;
 mod checks;
@@ -8,11 +8,13 @@ mod memory;
 mod output;
 mod plugin;
 mod table;
+mod tools;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 
 use crate::cri::{Connection, KeptPod, Runtime};
 use crate::machine::{Ingredients, Machine};
@@ -29,13 +31,16 @@ pub struct Sizes {
     #[arg(long, default_value_t = 1000)]
     execs: usize,
     /// Samples of each timing
-    #[arg(long, default_value_t = 21)]
+    #[arg(long, default_value_t = 41)]
     samples: usize,
     /// Seconds to count the wake-ups of idle shims for
     #[arg(long, default_value_t = 60)]
     idle: u64,
+    /// Seconds to watch the agent for, on an idle node
+    #[arg(long, default_value_t = 600)]
+    agent: u64,
     /// The OCI runtime of the timings
-    #[arg(long, value_enum, default_value_t = Runtime::Runc14)]
+    #[arg(long, value_enum, default_value_t = Runtime::Runc)]
     runtime: Runtime,
     /// Measure the programs in this directory, in place of a release build
     #[arg(long, value_name = "DIR")]
@@ -45,20 +50,21 @@ pub struct Sizes {
     only: Vec<Part>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Latency,
     Checks,
     Output,
     Memory,
+    Tools,
     Plugin,
 }
 
 /// Ratios are relative to the first.
 const SHIMS: [Subject; 3] = [
     Subject { name: "cgward", handlers: "cgward", program: "containerd-shim-cgward-v2" },
-    Subject { name: "stock 2.3", handlers: "stock", program: "containerd-shim-runc-v2" },
-    Subject { name: "stock 1.7", handlers: "old", program: "containerd-shim-runc-v2-1.7" },
+    Subject { name: "stock", handlers: "stock", program: "containerd-shim-runc-v2" },
+    Subject { name: "Rust", handlers: "rust", program: "containerd-shim-runc-v2-rs" },
 ];
 
 #[derive(Clone, Copy)]
@@ -77,37 +83,30 @@ impl Subject {
 
 /// Prints the results as a Markdown table.
 pub fn run(sizes: &Sizes) -> Result<()> {
-    let node = Ingredients::gather(nodes::named("v2")?)?;
+    let node = Ingredients::gather(&nodes::BENCH)?;
     let product =
         sizes.programs.as_deref().map_or_else(|| Product::build(true), Product::in_directory)?;
     let machine = Machine::acquire("the benchmark")?;
-    let guest = machine.fresh(&node)?;
-    product.install(&guest, node.node)?;
-    let t = Trial::new(guest, node.node, Setup::Cgward, true)?;
-    t.sh(include_str!("../../guest/tools/both-stock-shims.sh"))?;
-    t.wait_for_containerd()?;
-
     table::begin(SHIMS.map(|shim| shim.name));
-    let wanted = |part| sizes.only.is_empty() || sizes.only.contains(&part);
-    if wanted(Part::Latency) {
-        latency::measure(&t, sizes)?;
-    }
-    if wanted(Part::Checks) {
-        checks::measure_shim(&t, sizes)?;
-    }
-    if wanted(Part::Output) {
-        output::measure(&t)?;
-    }
-    if wanted(Part::Memory) {
-        memory::measure(&t, sizes)?;
-    }
-    if wanted(Part::Plugin) {
-        plugin::measure(&t, sizes)?;
+    let parts = if sizes.only.is_empty() { Part::value_variants() } else { &sizes.only };
+    for part in parts {
+        // What one part leaves on the node would slow the next.
+        let guest = machine.fresh(&node)?;
+        product.install(&guest, node.node)?;
+        let t = Trial::new(guest, node.node, Setup::Cgward, true)?;
+        match part {
+            Part::Latency => latency::measure(&t, sizes),
+            Part::Checks => checks::measure(&t, sizes),
+            Part::Output => output::measure(&t),
+            Part::Memory => memory::measure(&t, sizes),
+            Part::Tools => tools::measure(&t, sizes),
+            Part::Plugin => plugin::measure(&t, sizes),
+        }?;
     }
     Ok(())
 }
 
-/// Takes `count` samples from each of three, in turn, so that drift affects them alike.
+/// Takes `count` samples from each subject, in turn, so that drift affects them alike.
 fn interleave<S>(
     count: usize,
     subjects: &[S],
@@ -143,4 +142,16 @@ fn cpu_milliseconds(t: &Trial, pid: u32) -> Result<f64> {
 fn cpu_in(stat: &str) -> Result<f64> {
     let fields = stat.rsplit_once(") ").context("no name in stat")?.1.split(' ');
     fields.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? * 10.0)).sum()
+}
+
+fn main_pid(t: &Trial, service: &str) -> Result<u32> {
+    Ok(t.sh(format!("systemctl show --value --property=MainPID {service}"))?.parse()?)
+}
+
+/// The sum of a field over a process's files in `/proc`, which may be given as a pattern.
+fn sum_in_proc(t: &Trial, pid: u32, files: &str, field: &str) -> Result<f64> {
+    let path = format!("/proc/{pid}/{files}");
+    let text = if files.contains('*') { t.sh(format!("exec cat {path}")) } else { t.read(path) }?;
+    let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    Ok(values.filter_map(|value| value.split_whitespace().next()?.parse::<f64>().ok()).sum())
 }

@@ -29,7 +29,6 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     })?;
     let added = means[0].iter().zip(&means[1]).map(|(on, off)| 100.0 * (on / off - 1.0)).collect();
     table::row("Create and start under the stock shim, ms", None, &means[1..]);
-    table::row("What the NRI plugin adds to that, %", None, &[added]);
-    plugin.stop()?;
-    pod.remove()
+    table::estimate("What the NRI plugin adds to that, %", added, Some(10.0));
+    Ok(())
 }

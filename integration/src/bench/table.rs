@@ -1,25 +1,59 @@
 //! The results, printed row by row as they come.
 
-pub fn begin([ours, new, old]: [&str; 3]) {
+/// Resamplings for an interval.
+const DRAWS: usize = 2000;
+
+pub fn begin([ours, stock, rust]: [&str; 3]) {
     println!(
-        "| Measure: median (least to p95) | {ours} | {new} | {old} | To {new} | To {old} | Target |"
+        "| Measure: median (least to p95) | {ours} | {stock} | {rust} | To {stock} | To {rust} | Target |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|");
 }
 
 /// One list of samples for each shim; a single list is a figure that involves none. The `target` is
-/// for the ratio to the newer stock shim.
+/// for the ratio to the stock shim.
 pub fn row(measure: &str, target: Option<f64>, samples: &[Vec<f64>]) {
     println!("{}", line(measure, target, samples));
 }
 
+/// A single figure, with the interval of its median in place of its spread.
+pub fn estimate(measure: &str, samples: Vec<f64>, target: Option<f64>) {
+    let figure = with_interval(samples.len(), 1, |chosen| median_of(&samples, chosen));
+    let target = target.map(|target| target.to_string()).unwrap_or_default();
+    println!("| {measure} | {figure} |  |  |  |  | {target} |");
+}
+
 pub(super) fn line(measure: &str, target: Option<f64>, samples: &[Vec<f64>]) -> String {
-    let medians: Vec<_> = samples.iter().map(|samples| percentile(samples, 50)).collect();
-    let ratios = medians.iter().skip(1).map(|stock| format!("{:.2}", medians[0] / stock));
-    let mut cells: Vec<_> = samples.iter().map(|samples| summary(samples)).chain(ratios).collect();
+    let mut cells: Vec<_> = samples.iter().map(|samples| summary(samples)).collect();
+    cells.resize(3, String::new());
+    cells.extend(samples.iter().skip(1).map(|other| ratio(&samples[0], other)));
     cells.resize(5, String::new());
     cells.push(target.map(|target| format!("{target:.2}")).unwrap_or_default());
-    format!("| {measure} | {} |", cells.join(" | ").replace("NaN", ""))
+    format!("| {measure} | {} |", cells.join(" | "))
+}
+
+/// The samples of one round were taken side by side, so they are drawn together.
+fn ratio(ours: &[f64], other: &[f64]) -> String {
+    if percentile(other, 50) == 0.0 {
+        return String::new();
+    }
+    with_interval(ours.len(), 2, |chosen| median_of(ours, chosen) / median_of(other, chosen))
+}
+
+fn median_of(samples: &[f64], chosen: &[usize]) -> f64 {
+    percentile(&chosen.iter().map(|&index| samples[index]).collect::<Vec<_>>(), 50)
+}
+
+/// A statistic of `count` rounds, and its 95% interval by the bootstrap.
+fn with_interval(count: usize, digits: usize, statistic: impl Fn(&[usize]) -> f64) -> String {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut draw = || (0..count).map(|_| random.usize(..count)).collect::<Vec<_>>();
+    let mut drawn: Vec<_> = (0..DRAWS).map(|_| statistic(&draw())).collect();
+    drawn.sort_by(f64::total_cmp);
+    let whole = statistic(&Vec::from_iter(0..count));
+    let [whole, low, high] = [whole, drawn[DRAWS / 40], drawn[DRAWS - 1 - DRAWS / 40]]
+        .map(|figure| format!("{figure:.digits$}"));
+    if low == high { whole } else { format!("{whole} [{low}, {high}]") }
 }
 
 fn summary(samples: &[f64]) -> String {
@@ -46,5 +80,14 @@ mod tests {
         let samples: Vec<_> = (1..=20).rev().map(f64::from).collect();
         assert_eq!(super::summary(&samples), "10 (1 to 19)");
         assert_eq!(super::summary(&[2.5]), "2.5");
+    }
+
+    #[test]
+    fn a_ratios_interval_ignores_what_slows_both_sides_alike() {
+        let slower: Vec<_> = (1..=21).map(|round| f64::from(round * 2)).collect();
+        let half: Vec<_> = slower.iter().map(|time| time / 2.0).collect();
+        assert_eq!(super::ratio(&half, &slower), "0.50");
+        assert_eq!(super::ratio(&half, &[22.0; 21]), "0.50 [0.32, 0.68]");
+        assert_eq!(super::ratio(&[0.0], &[0.0]), "");
     }
 }

@@ -28,10 +28,20 @@ fn namespaces() -> NamespaceOption {
 
 impl<'c> KeptPod<'c> {
     pub fn run(connection: &'c Connection, handler: &str, parent: &str) -> Result<Self> {
+        Self::run_as(connection, handler, parent, &unique_name())
+    }
+
+    /// With the uid that `parent` is named for, cgward takes that cgroup for the pod's own.
+    pub fn run_as(
+        connection: &'c Connection,
+        handler: &str,
+        parent: &str,
+        uid: &str,
+    ) -> Result<Self> {
         let mut config = PodSandboxConfig::default();
         let metadata = config.metadata.mut_or_insert_default();
         (metadata.name, metadata.uid, metadata.namespace) =
-            (unique_name(), unique_name(), "lab".into());
+            (unique_name(), uid.into(), "lab".into());
         let linux = config.linux.mut_or_insert_default();
         linux.cgroup_parent = parent.into();
         linux.security_context.mut_or_insert_default().namespace_options =

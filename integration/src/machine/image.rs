@@ -4,8 +4,10 @@ use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result};
 
@@ -25,10 +27,15 @@ pub struct Ingredients {
 
 impl Ingredients {
     pub fn gather(node: &'static Node) -> Result<Self> {
-        let base = node.suite.build()?;
         let recipes = [cache::AGENT, cache::CRICTL, cache::RUNC_1_4].iter().chain(node.programs);
-        let programs: Vec<_> =
-            recipes.map(|recipe| Ok((recipe.name, recipe.build()?))).collect::<Result<_>>()?;
+        // Bootstrapping Debian keeps only one core busy.
+        let (base, programs) = thread::scope(|scope| {
+            let base = scope.spawn(|| node.suite.build());
+            let programs: Result<Vec<_>> =
+                recipes.map(|recipe| Ok((recipe.name, recipe.build()?))).collect();
+            (base.join().unwrap_or_else(|panic| resume_unwind(panic)), programs)
+        });
+        let (base, programs) = (base?, programs?);
         let scripts = (INIT, node.configure, node.prepare);
         let inputs = (&base, &programs, scripts, qemu::identity()?, qemu::hardware(node));
         let key = format!("node-{}-{}", node.name, cache::fingerprint(inputs));

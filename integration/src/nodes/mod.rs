@@ -9,6 +9,7 @@ pub mod kubelet;
 
 use anyhow::{Context, Result};
 
+pub use self::versions::BENCH;
 use crate::cache::{self, Recipe};
 
 pub static ALL: &[&Node] = &[
@@ -19,6 +20,7 @@ pub static ALL: &[&Node] = &[
     &versions::CONTAINERD_2_0,
     &versions::CONTAINERD_2_0_ON_V1,
     &versions::CONTAINERD_2_4,
+    &BENCH,
     &docker::DOCKER,
     &kubelet::KUBELET,
     &cluster::CLUSTER,

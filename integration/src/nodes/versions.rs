@@ -6,6 +6,7 @@ use crate::cache::{self, Recipe};
 const CONTAINERD_TESTS: Recipe = Recipe::new("containerd-tests", &["recipes/containerd-tests.sh"]);
 /// What containerd's own tests and critest's AppArmor specs need.
 const TRIXIE_FOR_TESTS: Recipe = cache::TRIXIE.of("apparmor,docker-registry,lsof,openssl");
+const RUST_SHIM: Recipe = Recipe::new("rust-shim", &["recipes/rust-shim.sh"]).of("0.2.0");
 const IDLE_SERVICES: &str = include_str!("../../guest/setup/idle-services.sh");
 
 pub const CONTAINERD_2_0: Node = Node {
@@ -47,5 +48,13 @@ pub const CONTAINERD_2_4: Node = Node {
         IDLE_SERVICES,
         "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
     ],
+    ..CONTAINERD_2
+};
+
+pub const BENCH: Node = Node {
+    name: "bench",
+    about: "cgroup v2, systemd 257, containerd 2.4 with its Rust shim, runc 1.5 (Debian 13)",
+    programs: &[cache::CONTAINERD_2_4, cache::RUNC_1_5, RUST_SHIM],
+    configure: &[SYSTEM, CONTAINERD, include_str!("../../guest/setup/bench.sh")],
     ..CONTAINERD_2
 };

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use crate::cache::{Recipe, output_of};
 use crate::cluster::deploy_dir;
+use crate::plugin::set_up_agent;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -49,14 +50,7 @@ fn promtool() -> Result<Command> {
 
 /// Starts the agent anew, and returns its first metrics.
 fn start(t: &Trial, options: &str) -> Result<Metrics> {
-    t.write(
-        "/etc/systemd/system/cgward-agent.service",
-        fs::read(deploy_dir().join("cgward-agent.service"))?,
-    )?;
-    t.write(
-        "/etc/default/cgward-agent",
-        format!("CGWARD_AGENT_OPTIONS=--textfile {TEXTFILE} {options}\n"),
-    )?;
+    set_up_agent(t, &format!("--textfile {TEXTFILE} {options}"))?;
     t.sh(format!("systemctl stop cgward-agent; rm -f {TEXTFILE}; systemctl start cgward-agent"))?;
     wait_for(t, "the first scan", |metrics| metrics.get(LAST_SCAN).is_some())
 }

@@ -22,12 +22,12 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["v1"])
         .with_plugin_on(&["v1-2.0"]),
     Scenario::fault("bandwidth/rescaled", rescaled)
-        .on(&["v2"])
-        .long_on(&["v1", "v2-252"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1", "v2-252"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("bandwidth/inexpressible", inexpressible)
-        .on(&["v2"])
-        .long_on(&["v1"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
 ];
 

@@ -4,14 +4,16 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("delegation/bare-parents", bare_parents)
-        .on(&["v2"])
-        .long_on(&["v2-252"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v2-252"])
         .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("delegation/disabled-controller", disabled_controller)
-        .on(&["v2"])
-        .long_on(&["v2-252"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v2-252"])
         .with_plugin_on(PLUGIN_NODES_V2),
-    Scenario::fault("delegation/busy-ancestor", busy_ancestor).on(&["v2"]).long_on(&["v2-252"]),
+    Scenario::fault("delegation/busy-ancestor", busy_ancestor)
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v2-252"]),
 ];
 
 fn bare_parents(t: &Trial) -> Result<()> {

@@ -4,16 +4,16 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("driver/slice-parent", slice_parent)
-        .on(&["v2"])
-        .long_on(&["v1", "containerd-2"]),
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"]),
     Scenario::fault("driver/plain-parent", plain_parent)
-        .on(&["v2"])
-        .long_on(&["v1", "containerd-2"]),
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"]),
     Scenario::fault("driver/refuse", refuse)
-        .on(&["v2"])
-        .long_on(&["v1", "containerd-2"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
-    Scenario::regression("driver/audit", audit).on(&["v2"]).long_on(&["v1"]),
+    Scenario::regression("driver/audit", audit).on(&["containerd-2"]).long_on(&["v2", "v1"]),
 ];
 
 fn slice_under_cgroupfs(t: &Trial) -> PodBuilder<'_> {

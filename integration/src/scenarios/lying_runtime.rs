@@ -4,12 +4,12 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("lying-runtime/wrong-limit", wrong_limit)
-        .on(&["v2"])
-        .long_on(&["v1"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("lying-runtime/wrong-cgroup", wrong_cgroup)
-        .on(&["v2"])
-        .long_on(&["v1"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("lying-runtime/ignored-write", ignored_write)
         .long_on(&["v1"])

@@ -9,10 +9,10 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v2-252", "containerd-2.0", "containerd-2.4"]),
     Scenario::regression("ordinary/other-runtimes", other_runtimes).long_on(&["v2", "v1"]),
     Scenario::regression("ordinary/youki", youki).needs(&[YOUKI]).long_on(&["v2"]),
-    Scenario::regression("ordinary/no-findings", no_findings).on(&["v2"]).long_on(&[
+    Scenario::regression("ordinary/no-findings", no_findings).on(&["containerd-2"]).long_on(&[
+        "v2",
         "v1",
         "v2-252",
-        "containerd-2",
         "containerd-2.4",
     ]),
 ];

@@ -12,8 +12,8 @@ use cgward_policy::drift::DriftId;
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::level::{KubeletCgroup, Level};
 
-use super::{children_of, directory_of};
 use crate::drift::findings::Drift;
+use crate::hierarchy::{children_of, directory_of};
 use crate::pods::Pod;
 
 /// The kubelet makes a pod's cgroup a moment before its directory, and tries to remove it every two seconds.

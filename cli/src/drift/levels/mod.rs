@@ -6,12 +6,9 @@ mod node;
 mod pod;
 
 use std::collections::BTreeSet;
-use std::io;
 
 use anyhow::Result;
 use cgward_guard::observe::Observer;
-use cgward_host::files::Files;
-use cgward_host::{Host, LiveHost};
 use cgward_node::kubelet::{Allocations, RunningKubelet};
 use cgward_policy::expected::Expected;
 use cgward_policy::finding::Subject;
@@ -21,6 +18,7 @@ use self::pod::PodCgroup;
 pub use self::pod::amounts_in;
 use super::findings::Drift;
 use super::survey::Look;
+use crate::hierarchy::exists;
 use crate::running::Running;
 
 /// Where each driver puts `kubepods` by default, for a node that runs no pod.
@@ -150,24 +148,4 @@ impl<'a> Levels<'a> {
         }
         found
     }
-}
-
-/// Where a cgroup is in the hierarchy that every kubelet uses, on v1 too.
-fn directory_of(path: &str) -> io::Result<std::path::PathBuf> {
-    let directory = LiveHost::TOOL.mounts()?.cgroup(path).dir("memory");
-    directory.ok_or(io::Error::other("the memory controller is not mounted"))
-}
-
-fn exists(path: &str) -> bool {
-    directory_of(path).is_ok_and(|directory| directory.is_dir())
-}
-
-/// The paths of the cgroups directly below one.
-pub fn children_of(path: &str) -> Vec<String> {
-    let entries = directory_of(path).and_then(|directory| LiveHost::TOOL.list(&directory));
-    let children = entries.into_iter().flatten().filter(|entry| entry.is_directory);
-    let mut paths: Vec<_> =
-        children.map(|entry| format!("{}/{}", path.trim_end_matches('/'), entry.name)).collect();
-    paths.sort();
-    paths
 }

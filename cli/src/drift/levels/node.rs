@@ -10,7 +10,8 @@ use cgward_policy::expected::{Expectation, Expected};
 use cgward_policy::finding::Subject;
 use cgward_policy::level::Level;
 
-use super::{LevelTarget, Source, children_of, exists};
+use super::{LevelTarget, Source};
+use crate::hierarchy::{children_of, exists};
 
 /// `kubepods` at this path, its QoS classes, and the reserved cgroups.
 pub fn targets(kubepods: &str, kubelet: Option<&RunningKubelet>) -> Vec<LevelTarget> {

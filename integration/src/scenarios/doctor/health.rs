@@ -5,10 +5,10 @@ use crate::prelude::*;
 use crate::trial::Report;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("doctor/healthy", healthy).on(&["v2"]).long_on(&[
+    Scenario::single("doctor/healthy", healthy).on(&["containerd-2"]).long_on(&[
+        "v2",
         "v1",
         "v2-252",
-        "containerd-2",
         "containerd-2.0",
         "containerd-2.4",
     ]),

@@ -6,11 +6,12 @@ use crate::prelude::*;
 use crate::scenarios::cluster::provide_huge_pages;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::regression("why/oom", oom).on(&["v2"]).long_on(&["v1", "cluster"]),
+    Scenario::regression("why/oom", oom).on(&["containerd-2"]).long_on(&["v2", "v1", "cluster"]),
     Scenario::regression("why/throttling", throttling).on(&["v1"]).long_on(&["v2", "cluster"]),
     Scenario::regression("why/pids-and-stalls", pids_and_stalls).long_on(&["v2", "v1", "cluster"]),
     Scenario::regression("why/huge-pages", huge_pages).long_on(&["v2", "v1", "cluster"]),
     Scenario::single("why/refused", refused).long_on(&["v2"]),
+    Scenario::single("why/without-containerd", without_containerd).long_on(&["v2", "v1"]),
 ];
 
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
@@ -124,6 +125,44 @@ fn throttling(t: &Trial) -> Result<()> {
     ensure!(text.lines().all(|line| line.chars().count() <= 100), "too wide:\n{text}");
     let frames = t.sh("cgward tree --watch | grep -m2 -c ^NAME")?;
     ensure_eq("the frames that --watch shows until its reader leaves", frames.as_str(), "2")
+}
+
+fn without_containerd(t: &Trial) -> Result<()> {
+    let site = Site::of(t)?;
+    let [app] = site.start([Wish { name: "web", millicores: Some(200), ..Wish::default() }])?;
+    app.run(SPIN)?;
+    let id = format!("{:.12}", app.id);
+    let ensure_shown = |cgward: &str, missing: &str| {
+        let tree = t.try_sh(format!("{cgward} tree"))?;
+        let has_row = |name: &str, limit: &str| {
+            tree.stdout.lines().any(|line| line.trim().starts_with(name) && line.contains(limit))
+        };
+        let complaints = tree.stdout.lines().filter(|line| line.contains(missing)).count();
+        ensure!(
+            tree.code == 2
+                && complaints == 1
+                && has_row(&id, "/200m")
+                && has_row("dbus.service", ""),
+            "tree exits with {}:\n{}",
+            tree.code,
+            tree.stdout
+        );
+        let why = t.try_sh(format!("{cgward} why {id}"))?.stdout;
+        ensure!(why.contains("cpu-throttled") && why.contains(missing), "why says:\n{why}");
+        Ok(())
+    };
+    ensure_shown("setpriv --reuid 65534 --regid 65534 --clear-groups cgward", "run as root")?;
+    t.sh("systemctl stop containerd")?;
+    ensure_shown("cgward", "start containerd")?;
+
+    t.sh("pkill -KILL containerd-shim; rm -rf /etc/containerd /usr/bin/containerd* /lib/systemd/system/containerd.service
+        mv /run/containerd/io.containerd.runtime.v2.task/k8s.io /run/containerd/moved")?;
+    let doctor = t.cgward("doctor")?;
+    ensure_eq(
+        "doctor's alarms",
+        brief(&doctor, &["fail", "unknown"], &["id"]),
+        vec!["containerd-api".into()],
+    )
 }
 
 fn pids_and_stalls(t: &Trial) -> Result<()> {

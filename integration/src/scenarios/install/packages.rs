@@ -11,14 +11,21 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("install/deb", deb).long_on(&["v2-252", "v2", "containerd-2"]),
     Scenario::single("install/deb-removal", deb_removal).long_on(&["v2"]),
+    Scenario::single("install/tarball", tarball).long_on(&["v2"]),
     Scenario::single("install/cargo", cargo).after(cargo_install).long_on(&["v2"]),
 ];
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PACKAGED: &str = "/usr/bin/containerd-shim-cgward-v2";
 const STOCK: &str = "/usr/bin/containerd-shim-runc-v2";
 
 /// Makes the node one that has never seen cgward, with a package of its programs in `/lab`.
 fn clean_node_with_package(t: &Trial) -> Result<()> {
+    clean_node_with(t, "deb", &format!("cgward_{VERSION}_amd64.deb"), "/lab/cgward.deb")
+}
+
+/// `packaging/FORMAT.sh` makes the file `name`, which goes to `path` in the guest.
+fn clean_node_with(t: &Trial, format: &str, name: &str, path: &str) -> Result<()> {
     let directory = tempfile::tempdir()?;
     for program in ["cgward", SHIM] {
         let mut file = fs::File::create(directory.path().join(program))?;
@@ -26,10 +33,9 @@ fn clean_node_with_package(t: &Trial) -> Result<()> {
         let code = t.stream(&script, &[], std::io::empty(), &mut file, &mut std::io::stderr())?;
         ensure_eq("copying a program out of the guest", code, 0)?;
     }
-    let mut pack = Command::new(source_dir().join("../packaging/deb.sh"));
+    let mut pack = Command::new(source_dir().join(format!("../packaging/{format}.sh")));
     output_of(pack.arg(directory.path()).arg("amd64").arg(directory.path()))?;
-    let name = format!("cgward_{}_amd64.deb", env!("CARGO_PKG_VERSION"));
-    t.write("/lab/cgward.deb", fs::read(directory.path().join(name))?)?;
+    t.write(path, fs::read(directory.path().join(name))?)?;
     clean_node(t)
 }
 
@@ -100,6 +106,21 @@ fn deb_removal(t: &Trial) -> Result<()> {
     t.sh("dpkg --purge cgward")?;
     ensure_eq("the programs left after a purge", left()?.as_str(), "")?;
     run_pod(t, "", STOCK).map(drop)
+}
+
+fn tarball(t: &Trial) -> Result<()> {
+    let name = format!("cgward-{VERSION}-linux-amd64.tar.gz");
+    clean_node_with(t, "tarball", &name, "/lab/cgward.tar.gz")?;
+    let before = files(t)?;
+    t.sh("tar -xzf /lab/cgward.tar.gz -C /usr/local --strip-components 1 --no-overwrite-dir")?;
+    ensure_eq("the version", t.sh("cgward --version")?, format!("cgward {VERSION}"))?;
+    cgward(t, "install --restart", 0, &["serves handler"])?;
+    let pod = run_pod(t, "cgward", &format!("/usr/local/bin/{SHIM}"))?;
+    ensure_eq("the output", pod.container().run()?.exec("echo hello")?.as_str(), "hello")?;
+    pod.remove()?;
+    t.sh("systemctl start cgward-agent")?;
+    cgward(t, "uninstall --restart", 0, &["removed"])?;
+    ensure_eq("the files", files(t)?, before)
 }
 
 fn target_dir() -> PathBuf {

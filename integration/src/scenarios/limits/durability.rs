@@ -7,15 +7,15 @@ use crate::task::{Bundle, Tasks};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("durability/every-resource", every_resource)
-        .on(&["v2"])
-        .long_on(&["v1", "v2-252", "containerd-2.4"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1", "v2-252", "containerd-2.4"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("durability/exact-quota", exact_quota)
         .long_on(&["v2"])
         .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("durability/drop-in", drop_in)
-        .on(&["v2"])
-        .long_on(&["v2-252"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v2-252"])
         .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("durability/failed-update", failed_update).long_on(&["v2", "v1"]),
     Scenario::fault("durability/tasks-above-the-default", tasks_above_the_default)

@@ -4,15 +4,15 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("memory-shrink/anonymous", anonymous)
-        .on(&["v2"])
-        .long_on(&["v1"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("memory-shrink/tmpfs", tmpfs)
         .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::regression("memory-shrink/page-cache", page_cache)
-        .on(&["v2"])
-        .long_on(&["v1"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::regression("memory-shrink/swap", swap)
         .long_on(&["v2", "v1"])

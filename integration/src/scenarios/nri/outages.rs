@@ -7,7 +7,6 @@ use super::{FRAGILE, fragile, wait_for_adoption};
 use crate::cri::KeptPod;
 use crate::plugin::{DEFAULT_TIMEOUT, Plugin};
 use crate::prelude::*;
-use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("nri/interruptions", interruptions).long_on(&["containerd-2"]),
@@ -98,10 +97,7 @@ fn full_node(t: &Trial) -> Result<()> {
     wait_until("it is connected", || Ok(log()?.contains("NRI: connected")))?;
     let pod = t.pod().shim(Shim::Stock).run()?;
     let app = fragile(&pod).run().context("a start while it adopts")?;
-    wait_for(Duration::from_secs(600), "all are adopted", || {
-        Ok(t.sh("ls /run/cgward/nri/containers/*/cgward.json | wc -l")?
-            == (CONTAINERS + 1).to_string())
-    })?;
+    Plugin(t).wait_until_adopted(CONTAINERS + 1)?;
     t.note(format!("it had adopted {CONTAINERS} containers after {:.0?}", began.elapsed()));
     wait_for_adoption(&app)?;
     let log = log()?;

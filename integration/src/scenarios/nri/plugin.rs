@@ -6,7 +6,7 @@ use crate::plugin::{PATIENT, Plugin};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("nri/adoption", adoption).on(&["v2"]).long_on(&["containerd-2"]),
+    Scenario::single("nri/adoption", adoption).on(&["containerd-2"]).long_on(&["v2"]),
     Scenario::single("nri/required", required).with_plugin_on(&["containerd-2"]),
     Scenario::single("nri/audit", audit).with_plugin_on(&["v2"]),
     Scenario::single("nri/neighbour", neighbour)

@@ -6,7 +6,9 @@ use crate::prelude::*;
 use crate::scenarios::limits::snapshot::AllCgroups;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("repair/moved-process", moved_process).on(&["v2"]).long_on(&["v1"]),
+    Scenario::single("repair/moved-process", moved_process)
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"]),
     Scenario::single("repair/gvisor", gvisor).needs(&[RUNSC]).long_on(&["v2"]),
 ];
 

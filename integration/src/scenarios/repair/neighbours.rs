@@ -4,8 +4,9 @@ use super::{ensure_quota_repaired, fix, limited, set_pod_quotas, spoil_quota};
 use crate::prelude::*;
 use crate::scenarios::limits::snapshot::AllCgroups;
 
-pub const SCENARIOS: &[Scenario] =
-    &[Scenario::single("repair/neighbours", neighbours).on(&["v2"]).long_on(&["v1", "v2-252"])];
+pub const SCENARIOS: &[Scenario] = &[Scenario::single("repair/neighbours", neighbours)
+    .on(&["containerd-2"])
+    .long_on(&["v2", "v1", "v2-252"])];
 
 /// After a reload, the first change to a unit makes systemd also rewrite the files of its siblings,
 /// of its ancestors and of their siblings. Each of these holds a value that its unit does not know.

@@ -3,8 +3,9 @@
 use super::{ensure_quota_repaired, findings_about, fix, limited, set_property, spoil_quota};
 use crate::prelude::*;
 
-pub const SCENARIOS: &[Scenario] =
-    &[Scenario::single("repair/unasked-limits", unasked_limits).on(&["v2"]).long_on(&["v1"])];
+pub const SCENARIOS: &[Scenario] = &[Scenario::single("repair/unasked-limits", unasked_limits)
+    .on(&["containerd-2"])
+    .long_on(&["v2", "v1"])];
 
 /// Each file with its unit property and a stray value. cgroup v1 has only the first.
 const STRAYS: [(&str, &str, &str); 2] =

@@ -13,9 +13,9 @@ use crate::prelude::*;
 use crate::task::{Answer, Bundle, EventLog, Tasks, exec_request};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("differential/calls", calls).on(&["v2"]).long_on(&[
+    Scenario::single("differential/calls", calls).on(&["containerd-2"]).long_on(&[
+        "v2",
         "v1",
-        "containerd-2",
         "containerd-2.4",
     ]),
     Scenario::single("differential/metrics", metrics).on(&["v1", "containerd-2"]).long_on(&["v2"]),

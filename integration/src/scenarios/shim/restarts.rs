@@ -5,8 +5,8 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("restarts/containerd-killed", containerd_killed)
-        .on(&["v2"])
-        .long_on(&["v1", "containerd-2"])
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1"])
         .no_fault_on(&["v1"]),
     Scenario::fault("restarts/during-create", during_create)
         .long_on(&["v2", "v1", "containerd-2"])

@@ -7,10 +7,10 @@ use crate::prelude::*;
 use crate::task::{Bundle, Tasks, exec_request};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::regression("stdio/log-uris", log_uris).on(&["v2"]).long_on(&["v1", "containerd-2"]),
+    Scenario::regression("stdio/log-uris", log_uris).on(&["containerd-2"]).long_on(&["v2", "v1"]),
     Scenario::single("stdio/failing-loggers", failing_loggers).long_on(&["v2"]),
-    Scenario::regression("stdio/stdin", stdin).on(&["v2"]).long_on(&["v1", "containerd-2"]),
-    Scenario::regression("stdio/terminal", terminal).on(&["v2"]).long_on(&["containerd-2"]),
+    Scenario::regression("stdio/stdin", stdin).on(&["containerd-2"]).long_on(&["v2", "v1"]),
+    Scenario::regression("stdio/terminal", terminal).on(&["containerd-2"]).long_on(&["v2"]),
 ];
 
 const LOGGER: &str = r#"#!/bin/sh
