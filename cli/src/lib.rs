@@ -13,6 +13,7 @@ pub mod exit;
 pub mod explain;
 pub mod fix;
 pub mod hierarchy;
+mod in_flight;
 pub mod install;
 pub mod manuals;
 pub mod options;

@@ -15,6 +15,7 @@ pub mod cgroup_files;
 pub mod container;
 pub mod intent;
 pub mod lifecycle;
+mod memo;
 mod neighbours;
 pub mod observe;
 pub mod ownership;

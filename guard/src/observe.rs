@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use cgward_host::cgroup::Cgroup;
@@ -21,6 +22,7 @@ use cgward_policy::value::Value;
 use cgward_policy::wanted::Wanted;
 
 use crate::cgroup_files::{memory_usage, read, read_if_present, usable_devices, v1_quota};
+use crate::memo::Memo;
 use crate::ownership::{OwnedCgroup, main_path};
 
 /// A target at one moment: its cgroup, what is wanted of it, and what it holds.
@@ -48,8 +50,11 @@ pub struct Observer<'a> {
     pub(crate) host: &'a dyn Host,
     pub(crate) node: Node,
     units: UnitFiles<'a>,
-    manager: Option<Box<dyn UnitManager>>,
+    manager: Option<Arc<dyn UnitManager>>,
     default_tasks_max: Option<u64>,
+    /// The ancestors' units by name, and their limits by path and file.
+    slices: Memo<String, Unit>,
+    ancestors: Memo<(String, String), Value>,
 }
 
 impl<'a> Observer<'a> {
@@ -59,7 +64,7 @@ impl<'a> Observer<'a> {
             && let Ok(manager) = host.connect_to_systemd().await
         {
             observer.default_tasks_max = manager.default_tasks_max().await.ok();
-            observer.manager = Some(manager);
+            observer.manager = Some(manager.into());
         }
         Ok(observer)
     }
@@ -67,7 +72,20 @@ impl<'a> Observer<'a> {
     /// For looking at cgroups alone, and not at their units in memory.
     pub fn without_bus(host: &'a dyn Host, node: Node) -> Self {
         let units = UnitFiles::under(host, Path::new("/"));
-        Self { host, node, units, manager: None, default_tasks_max: None }
+        let (slices, ancestors) = (Memo::off(), Memo::off());
+        Self { host, node, units, manager: None, default_tasks_max: None, slices, ancestors }
+    }
+
+    /// For one pass over many cgroups: it reads what they have in common only once. Whatever it
+    /// finds must be confirmed by this observer, which reads everything anew.
+    pub fn for_one_pass(&self) -> Self {
+        Self {
+            units: UnitFiles::under(self.host, Path::new("/")).listed_once(),
+            manager: self.manager.clone(),
+            slices: Memo::on(),
+            ancestors: Memo::on(),
+            ..*self
+        }
     }
 
     /// Reads only the wanted files, the unit's files and the devices. That is enough just after a
@@ -113,7 +131,7 @@ impl<'a> Observer<'a> {
             snapshot.loaded = or_gap(gaps, "its unit", self.loaded_unit(name).await);
             let slices = ancestors.iter().map(|cgroup| slice_of(main_path(cgroup)));
             for slice in slices.filter(|name| name.ends_with(".slice")) {
-                if let Some(unit) = or_gap(gaps, slice, self.units.load(slice)) {
+                if let Some(unit) = or_gap(gaps, slice, self.slices.or_read(slice.to_owned(), || self.units.load(slice))) {
                     self.note_slice(slice, &unit, snapshot).await;
                 }
             }
@@ -183,11 +201,12 @@ impl<'a> Observer<'a> {
             return None;
         }
         ancestors.iter().find_map(|ancestor| {
-            let allows = read(self.host, ancestor, asked).ok()?.value;
+            let path = ancestor.path(asked.controller())?.to_owned();
+            let held = || read(self.host, ancestor, asked).map(|held| held.value);
+            let allows = self.ancestors.or_read((path.clone(), asked.name.clone()), held).ok()?;
             // A pod and its container may round the same CPU limit differently.
             let pairs = allows.bandwidth().zip(asked.value.bandwidth());
             let is_rounding = pairs.is_some_and(|(allowed, asked)| allowed.is_near(asked));
-            let path = ancestor.path(asked.controller())?.to_owned();
             (allows.is_below(&asked.value) && !is_rounding).then(|| TighterAncestor {
                 asked: asked.clone(),
                 path,

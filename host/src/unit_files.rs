@@ -1,6 +1,6 @@
 //! Finds and reads the files that systemd will load a unit from at its next reload.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -39,6 +39,8 @@ pub struct UnitFiles<'a> {
     directories: Vec<PathBuf>,
     /// The drop-in directories that many units share, such as `slice.d`, and that do not exist.
     absent: Mutex<BTreeSet<OsString>>,
+    /// Every path directly below the directories, if they have been listed.
+    listed: Option<HashSet<OsString>>,
 }
 
 impl<'a> UnitFiles<'a> {
@@ -51,14 +53,30 @@ impl<'a> UnitFiles<'a> {
         let mut seen = BTreeSet::new();
         let is_another = |path: &PathBuf| files.inode(path).is_ok_and(|inode| seen.insert(inode));
         let directories = search_path(root).into_iter().filter(is_another).collect();
-        Self { files, directories, absent: Mutex::default() }
+        Self { files, directories, absent: Mutex::default(), listed: None }
+    }
+
+    /// Lists the search path now, in place of probing it for each unit. That is quicker for many
+    /// units, but misses a unit or a drop-in directory that is made later.
+    #[must_use]
+    pub fn listed_once(self) -> Self {
+        let below = |directory: &PathBuf| {
+            let entries = self.files.list(directory).ok()?.into_iter();
+            Some(entries.map(|entry| directory.join(entry.name).into()).collect::<Vec<_>>())
+        };
+        let listed = self.directories.iter().map(below).collect::<Option<Vec<_>>>();
+        Self { listed: listed.map(|paths| paths.into_iter().flatten().collect()), ..self }
+    }
+
+    fn may_exist(&self, path: &Path) -> bool {
+        self.listed.as_ref().is_none_or(|listed| listed.contains(path.as_os_str()))
     }
 
     /// Reads a unit's settings. A slice needs no file of its own; a scope without one belongs to
     /// another manager.
     pub fn load(&self, name: &str) -> io::Result<Unit> {
         let fragment =
-            find_fragment(&self.directories, name, |path| self.files.inode(path).is_ok());
+            find_fragment(&self.directories, name, |path| self.may_exist(path) && self.files.inode(path).is_ok());
         if fragment.is_none() && !name.ends_with(".slice") {
             let message = format!("systemd has no file for {name}");
             return Err(io::Error::new(ErrorKind::NotFound, message));
@@ -89,7 +107,7 @@ impl<'a> UnitFiles<'a> {
 
     fn list(&self, directory: &Path, is_shared: bool) -> Vec<PathBuf> {
         let absent = || self.absent.lock().unwrap_or_else(PoisonError::into_inner);
-        if absent().contains(directory.as_os_str()) {
+        if !self.may_exist(directory) || absent().contains(directory.as_os_str()) {
             return Vec::new();
         }
         let entries = self.files.list(directory);
@@ -176,7 +194,10 @@ mod tests {
             )
             .unwrap();
         }
-        UnitFiles::under(&LiveFiles, root.path()).load("a-b-c.scope").unwrap()
+        let files = || UnitFiles::under(&LiveFiles, root.path());
+        let unit = files().load("a-b-c.scope").unwrap();
+        assert_eq!(files().listed_once().load("a-b-c.scope").unwrap(), unit);
+        unit
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub mod demo;
 pub mod fault;
 pub mod guest;
 pub mod machine;
+mod manual;
 pub mod nodes;
 pub mod plugin;
 pub mod product;

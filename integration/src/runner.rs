@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use crate::cache;
 use crate::guest::Guest;
 use crate::machine::{Ingredients, Machine};
+use crate::manual;
 use crate::nodes::Node;
 use crate::product::{Product, ProductSource};
 use crate::results::{Outcome, Results};
@@ -34,6 +35,9 @@ pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
     })?;
     let names = |(scenario, node): &Case| (scenario.name, node.name);
     println!("\n{}", results.table(all.iter().map(names)));
+    if selection.is_everything() {
+        manual::update(&results, &all.iter().map(names).collect::<Vec<_>>())?;
+    }
     let outcomes =
         cases.iter().map(names).filter_map(|(scenario, node)| results.find(scenario, node));
     let failed: Vec<_> = outcomes.filter(|outcome| outcome.verdict == Verdict::Failed).collect();

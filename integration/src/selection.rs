@@ -103,6 +103,11 @@ impl Selection {
         self.shard.map_or_else(|| cases.to_vec(), |shard| shard.of(cases))
     }
 
+    /// Whether it is all of `make test-all`, or one of its shards.
+    pub fn is_everything(&self) -> bool {
+        self.long && self.prefixes.is_empty() && self.node.is_empty() && self.shim.is_none()
+    }
+
     fn is_quick_tier(&self) -> bool {
         self.prefixes.is_empty() && !self.long
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use cgward_host::bus::Bus;
 use cgward_host::systemd::{self, MANAGER};
-use futures_lite::StreamExt;
+use futures_util::StreamExt;
 use tokio::sync::watch::Sender;
 use tokio::time::{sleep, timeout};
 use zbus::message::Type;

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use super::findings::{self, Drift};
 use super::in_progress::wait_for_updates;
 use super::levels::{LevelTarget, Levels};
+use crate::in_flight;
 use crate::running::{Running, Task};
 
 #[derive(Clone, Copy)]
@@ -86,7 +87,7 @@ impl<'a> Survey<'a> {
 
     /// Reads the target and its source of wanted values anew.
     pub async fn look(&self, target: Target<'_>) -> Look {
-        self.look_at(target, true).await
+        self.look_at(&self.observer, target, true).await
     }
 
     /// A look at each target.
@@ -94,10 +95,9 @@ impl<'a> Survey<'a> {
     /// A resize takes several steps, between which units, files and specs disagree. So an alarm
     /// counts only if the same resource still raises one a moment later.
     pub async fn look_at_all(&self) -> Vec<(Target<'_>, Look)> {
-        let mut looks = Vec::new();
-        for target in self.targets() {
-            looks.push((target, self.look_at(target, false).await));
-        }
+        let observer = self.observer.for_one_pass();
+        let look = async |target| (target, self.look_at(&observer, target, false).await);
+        let mut looks = in_flight::each(self.targets(), look).await;
         let doubtful: Vec<_> =
             looks.iter_mut().filter(|(_, look)| look.findings.iter().any(is_alarm)).collect();
         if !doubtful.is_empty() {
@@ -122,15 +122,15 @@ impl<'a> Survey<'a> {
         looks
     }
 
-    async fn look_at(&self, target: Target<'_>, is_later: bool) -> Look {
+    async fn look_at(&self, observer: &Observer<'_>, target: Target<'_>, is_later: bool) -> Look {
         let (mut look, id, cgroup) = match target {
             Target::Container(task) => {
-                let look = self.look_at_container(task).await;
+                let look = self.look_at_container(observer, task).await;
                 let cgroup = look.repairable.as_ref().map(|it| it.cgroup.path().to_owned());
                 (look, task.id.as_str(), cgroup)
             }
             Target::Level(target) => {
-                let look = self.levels.look(&self.observer, target, is_later).await;
+                let look = self.levels.look(observer, target, is_later).await;
                 let look = look.unwrap_or_else(|error| Look::failed(&error));
                 (Look { subject: target.subject.clone(), ..look }, "", Some(target.path.clone()))
             }
@@ -144,8 +144,8 @@ impl<'a> Survey<'a> {
         look
     }
 
-    async fn look_at_container(&self, task: &Task) -> Look {
-        match self.running.observe(&self.observer, task).await {
+    async fn look_at_container(&self, observer: &Observer<'_>, task: &Task) -> Look {
+        match self.running.observe(observer, task).await {
             (subject, Ok(observed)) => Look {
                 subject,
                 findings: observed.iter().flat_map(findings::of_container).collect(),

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cgward_guard::container::RunningContainer;
 use cgward_guard::observe::Observer;
 use cgward_guard::ownership::main_path;
 use cgward_host::cgroup::Cgroup;
@@ -21,7 +22,7 @@ use cgward_policy::limit::Limit;
 pub use self::chain::{Bound, Chain, Sample};
 pub use self::json::Cgroups;
 pub use self::reading::{HugePages, Reading};
-use crate::Global;
+use crate::{Global, in_flight};
 use crate::running::{Running, Task};
 
 /// Ten periods of the usual length, so that throttling shows.
@@ -55,8 +56,9 @@ impl Usage {
         let node = host.describe(false).await.context("cannot see this node's cgroups")?;
         let observer = Observer::without_bus(host, node);
         let mut usage = Self { files: reading::limit_files(&node), ..Self::default() };
-        for task in &running.tasks {
-            match usage.add_task(running, &observer, task).await {
+        let described = in_flight::each(&running.tasks, |task| running.describe(task)).await;
+        for (task, container) in running.tasks.iter().zip(described) {
+            match container.and_then(|container| usage.add_task(&observer, task, container)) {
                 Err(error) if !task.has_exited() => {
                     let finding = Finding::new(UNKNOWN, Status::Unknown, format!("{error:#}"));
                     usage.lost.push(finding.with_subject(task.subject()));
@@ -112,13 +114,7 @@ impl Usage {
         }
     }
 
-    async fn add_task(
-        &mut self,
-        running: &Running,
-        observer: &Observer<'_>,
-        task: &Task,
-    ) -> Result<()> {
-        let container = running.describe(task).await?;
+    fn add_task(&mut self, observer: &Observer<'_>, task: &Task, container: RunningContainer) -> Result<()> {
         let cgroup = observer.cgroup_in_effect(&container)?;
         let own = cgroup.as_ref().map(|cgroup| main_path(cgroup).to_owned());
         let (id, subject) = (container.id, container.spec.subject);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::cache;
+use crate::cache::{self, Recipe};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -16,6 +16,11 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v1"]),
     // The stock shim passes this spec or fails it by chance; `oom/fast` repeats the race to show that.
     part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))).with_plugin_on(&[]),
+    newest(Scenario::regression("conformance/newest/containers", |t| critest(t, CONTAINERS, &[OOM]))),
+    newest(Scenario::regression("conformance/newest/namespaces", |t| critest(t, NAMESPACES, &[]))),
+    newest(Scenario::regression("conformance/newest/security", |t| critest(t, SECURITY, &[NAMESPACES]))),
+    newest(Scenario::regression("conformance/newest/rest", rest)),
+    newest(Scenario::single("conformance/newest/oom-killed", |t| critest(t, OOM, &[]))),
 ];
 
 const CONTAINERS: &str = r"\[k8s.io\] Container ";
@@ -25,13 +30,19 @@ const OOM: &str = "OOMKilled";
 /// containerd 1.6 fails these by itself.
 const UNKNOWN_IDS: &str = "Idempotence Stop.* if not found";
 /// These pull from a registry, and never reach a shim.
-const NEEDS_A_REGISTRY: &str = "Image Manager";
+const NEEDS_A_REGISTRY: &str = "Image (Manager|Consistency|Identifier)";
 
 const fn part(scenario: Scenario) -> Scenario {
     scenario
         .needs(&[cache::CRITEST])
         .long_on(&["v2", "containerd-2", "v1"])
         .with_plugin_on(&["containerd-2"])
+}
+
+/// These nodes have AppArmor's tools, and the first has it switched on.
+const fn newest(scenario: Scenario) -> Scenario {
+    const CRITEST: &[Recipe] = &[cache::CRITEST.of("v1.37.0")];
+    scenario.needs(CRITEST).long_on(&["containerd-2.4", "containerd-2.0"])
 }
 
 fn rest(t: &Trial) -> Result<()> {

@@ -19,6 +19,7 @@ pub use self::pod::amounts_in;
 use super::findings::Drift;
 use super::survey::Look;
 use crate::hierarchy::exists;
+use crate::in_flight;
 use crate::running::Running;
 
 /// Where each driver puts `kubepods` by default, for a node that runs no pod.
@@ -65,8 +66,9 @@ impl<'a> Levels<'a> {
         levels.allocations = levels.read_allocations();
         levels.unknowns.extend(running.pods_unknown.clone().map(Drift::unknown));
         let (mut pods, mut paths) = (Vec::new(), BTreeSet::new());
-        for pod in running.pods.iter().filter(|pod| selection.is_none_or(|it| it.touches(pod))) {
-            match PodCgroup::of(running, pod).await {
+        let selected = running.pods.iter().filter(|pod| selection.is_none_or(|it| it.touches(pod)));
+        for (pod, found) in in_flight::each(selected, async |pod| (pod, PodCgroup::of(running, pod).await)).await {
+            match found {
                 Ok(found) => pods.extend(found.filter(|(path, _)| paths.insert(path.clone())).map(
                     |(path, cgroup)| LevelTarget {
                         path,
