@@ -1,5 +1,6 @@
 //! The running containers of every handler, as containerd knows them.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,6 +47,8 @@ pub struct Running {
     /// `None` for the whole node. Otherwise `tasks` has only what was selected.
     pub selection: Option<Selection>,
     plugin_runs: bool,
+    /// By namespace and id.
+    described: RefCell<BTreeMap<(String, String), RunningContainer>>,
 }
 
 impl Running {
@@ -115,6 +118,7 @@ impl Running {
             pods_unknown,
             selection: None,
             plugin_runs: plugin_status::is_running(),
+            described: RefCell::default(),
         })
     }
 
@@ -140,7 +144,18 @@ impl Running {
     }
 
     pub async fn describe(&self, task: &Task) -> Result<RunningContainer> {
-        task.describe(&self.containerd, self.plugin_runs).await
+        let container = task.describe(&self.containerd, self.plugin_runs).await?;
+        self.described.borrow_mut().insert(task.key(), container.clone());
+        Ok(container)
+    }
+
+    /// For a container's names and place, which never change. Its resources may be out of date.
+    pub async fn identify(&self, task: &Task) -> Result<RunningContainer> {
+        let earlier = self.described.borrow().get(&task.key()).cloned();
+        match earlier {
+            Some(container) => Ok(container),
+            None => self.describe(task).await,
+        }
     }
 }
 
@@ -222,6 +237,10 @@ impl Task {
             spec,
             plugin_runs,
         })
+    }
+
+    fn key(&self) -> (String, String) {
+        (self.namespace.clone(), self.id.clone())
     }
 
     /// What it is called when its spec cannot be read.

@@ -98,6 +98,21 @@ impl Observer<'_> {
         if self.host.has_exited(container.pid) { Ok(None) } else { observed.map(Some) }
     }
 
+    /// Whether the container still asks for the same as in an earlier observation, and those files
+    /// and its unit's files still hold the same. This asks systemd nothing, so it takes far less.
+    pub fn is_unchanged(&self, container: &RunningContainer, earlier: &Observation) -> bool {
+        let mut gaps = Vec::new();
+        let wanted = self.options(container).and_then(|it| self.wanted(container, &it, &mut gaps));
+        let Ok(wanted) = wanted else { return false };
+        let now = self.observe_briefly(&earlier.cgroup, wanted);
+        let of_wanted = earlier.snapshot.kernel.iter();
+        let of_wanted = of_wanted.filter(|it| limit::find(&now.wanted.limits, &it.name).is_some());
+        now.wanted == earlier.wanted
+            && now.snapshot.kernel.iter().eq(of_wanted)
+            && now.snapshot.saved == earlier.snapshot.saved
+            && (gaps.is_empty() && now.gaps.is_empty() && !self.host.has_exited(container.pid))
+    }
+
     /// The cgroup whose limits apply to the container: its own, or else the one that its process is
     /// in. This is no proof of ownership. `None` if it runs inside its runtime's sandbox.
     pub fn cgroup_in_effect(&self, container: &RunningContainer) -> io::Result<Option<Cgroup>> {

@@ -76,8 +76,8 @@ impl<'a> Observer<'a> {
         Self { host, node, units, manager: None, default_tasks_max: None, slices, ancestors }
     }
 
-    /// For one pass over many cgroups: it reads what they have in common only once. Whatever it
-    /// finds must be confirmed by this observer, which reads everything anew.
+    /// For one pass over many cgroups: it reads what they have in common only once. A repair
+    /// needs this observer, which reads everything anew.
     pub fn for_one_pass(&self) -> Self {
         Self {
             units: UnitFiles::under(self.host, Path::new("/")).listed_once(),

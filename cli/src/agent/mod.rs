@@ -145,6 +145,8 @@ async fn watch_node(
         }
         let failure = failure.map(|error| trouble("textfile", &error));
         changes.since_last(scan.findings().chain(&failure)).iter().for_each(|line| note(line));
+        // It has a finding for each file of each cgroup, which is most of the agent's memory.
+        drop(scan);
 
         // However often systemd reloads, scanning takes at most a fifth of the time.
         let pause = SETTLE.max(4 * started.elapsed());

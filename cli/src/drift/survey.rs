@@ -107,19 +107,38 @@ impl<'a> Survey<'a> {
                 Target::Level(_) => None,
             });
             wait_for_updates(&tasks.collect::<Vec<_>>()).await;
-        }
-        for (target, look) in doubtful {
-            let first = std::mem::replace(look, self.look(*target).await);
-            let was_there = |drift: &Drift| {
-                first.findings.iter().any(|it| is_alarm(it) && it.resource == drift.resource)
-            };
-            // What could not be read the first time cannot be held against the second look.
-            let is_comparable = !first.findings.iter().any(|it| it.resource.is_none());
-            look.findings.retain(|it| {
-                !is_alarm(it) || it.resource.is_none() || !is_comparable || was_there(it)
-            });
+            let observer = self.observer.for_one_pass();
+            in_flight::each(doubtful, |(target, look)| self.confirm(&observer, *target, look)).await;
         }
         looks
+    }
+
+    /// Leaves in the look only the alarms that are still there.
+    async fn confirm(&self, observer: &Observer<'_>, target: Target<'_>, look: &mut Look) {
+        if self.predicts_the_same(observer, target, look).await {
+            return;
+        }
+        let first = std::mem::replace(look, self.look_at(observer, target, true).await);
+        let was_there = |drift: &Drift| {
+            first.findings.iter().any(|it| is_alarm(it) && it.resource == drift.resource)
+        };
+        // What could not be read the first time cannot be held against the second look.
+        let is_comparable = !first.findings.iter().any(|it| it.resource.is_none());
+        look.findings.retain(|it| {
+            !is_alarm(it) || it.resource.is_none() || !is_comparable || was_there(it)
+        });
+    }
+
+    /// Under the stock shim, nearly every container will lose an asked limit at the next reload. A
+    /// brief look is enough to confirm that.
+    async fn predicts_the_same(&self, observer: &Observer<'_>, target: Target<'_>, look: &Look) -> bool {
+        let (Target::Container(task), Some(first)) = (target, &look.repairable) else {
+            return false;
+        };
+        let is_prediction =
+            |it: &Drift| it.finding.id == DriftId::ReloadChanges.name() && it.asked.is_some();
+        look.findings.iter().filter(|it| is_alarm(it)).all(is_prediction)
+            && self.running.describe(task).await.is_ok_and(|it| observer.is_unchanged(&it, first))
     }
 
     async fn look_at(&self, observer: &Observer<'_>, target: Target<'_>, is_later: bool) -> Look {

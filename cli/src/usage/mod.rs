@@ -56,7 +56,7 @@ impl Usage {
         let node = host.describe(false).await.context("cannot see this node's cgroups")?;
         let observer = Observer::without_bus(host, node);
         let mut usage = Self { files: reading::limit_files(&node), ..Self::default() };
-        let described = in_flight::each(&running.tasks, |task| running.describe(task)).await;
+        let described = in_flight::each(&running.tasks, |task| running.identify(task)).await;
         for (task, container) in running.tasks.iter().zip(described) {
             match container.and_then(|container| usage.add_task(&observer, task, container)) {
                 Err(error) if !task.has_exited() => {
