@@ -131,7 +131,11 @@ impl<'a> Observer<'a> {
             snapshot.loaded = or_gap(gaps, "its unit", self.loaded_unit(name).await);
             let slices = ancestors.iter().map(|cgroup| slice_of(main_path(cgroup)));
             for slice in slices.filter(|name| name.ends_with(".slice")) {
-                if let Some(unit) = or_gap(gaps, slice, self.slices.or_read(slice.to_owned(), || self.units.load(slice))) {
+                if let Some(unit) = or_gap(
+                    gaps,
+                    slice,
+                    self.slices.or_read(slice.to_owned(), || self.units.load(slice)),
+                ) {
                     self.note_slice(slice, &unit, snapshot).await;
                 }
             }

@@ -75,8 +75,9 @@ impl<'a> UnitFiles<'a> {
     /// Reads a unit's settings. A slice needs no file of its own; a scope without one belongs to
     /// another manager.
     pub fn load(&self, name: &str) -> io::Result<Unit> {
-        let fragment =
-            find_fragment(&self.directories, name, |path| self.may_exist(path) && self.files.inode(path).is_ok());
+        let fragment = find_fragment(&self.directories, name, |path| {
+            self.may_exist(path) && self.files.inode(path).is_ok()
+        });
         if fragment.is_none() && !name.ends_with(".slice") {
             let message = format!("systemd has no file for {name}");
             return Err(io::Error::new(ErrorKind::NotFound, message));

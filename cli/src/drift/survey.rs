@@ -108,7 +108,8 @@ impl<'a> Survey<'a> {
             });
             wait_for_updates(&tasks.collect::<Vec<_>>()).await;
             let observer = self.observer.for_one_pass();
-            in_flight::each(doubtful, |(target, look)| self.confirm(&observer, *target, look)).await;
+            in_flight::each(doubtful, |(target, look)| self.confirm(&observer, *target, look))
+                .await;
         }
         looks
     }
@@ -124,14 +125,18 @@ impl<'a> Survey<'a> {
         };
         // What could not be read the first time cannot be held against the second look.
         let is_comparable = !first.findings.iter().any(|it| it.resource.is_none());
-        look.findings.retain(|it| {
-            !is_alarm(it) || it.resource.is_none() || !is_comparable || was_there(it)
-        });
+        look.findings
+            .retain(|it| !is_alarm(it) || it.resource.is_none() || !is_comparable || was_there(it));
     }
 
     /// Under the stock shim, nearly every container will lose an asked limit at the next reload. A
     /// brief look is enough to confirm that.
-    async fn predicts_the_same(&self, observer: &Observer<'_>, target: Target<'_>, look: &Look) -> bool {
+    async fn predicts_the_same(
+        &self,
+        observer: &Observer<'_>,
+        target: Target<'_>,
+        look: &Look,
+    ) -> bool {
         let (Target::Container(task), Some(first)) = (target, &look.repairable) else {
             return false;
         };

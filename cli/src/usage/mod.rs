@@ -22,8 +22,8 @@ use cgward_policy::limit::Limit;
 pub use self::chain::{Bound, Chain, Sample};
 pub use self::json::Cgroups;
 pub use self::reading::{HugePages, Reading};
-use crate::{Global, in_flight};
 use crate::running::{Running, Task};
+use crate::{Global, in_flight};
 
 /// Ten periods of the usual length, so that throttling shows.
 pub const SAMPLE: Duration = Duration::from_secs(1);
@@ -114,7 +114,12 @@ impl Usage {
         }
     }
 
-    fn add_task(&mut self, observer: &Observer<'_>, task: &Task, container: RunningContainer) -> Result<()> {
+    fn add_task(
+        &mut self,
+        observer: &Observer<'_>,
+        task: &Task,
+        container: RunningContainer,
+    ) -> Result<()> {
         let cgroup = observer.cgroup_in_effect(&container)?;
         let own = cgroup.as_ref().map(|cgroup| main_path(cgroup).to_owned());
         let (id, subject) = (container.id, container.spec.subject);

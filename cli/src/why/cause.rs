@@ -69,3 +69,18 @@ impl Cause {
 pub fn times(count: u64) -> String {
     if count == 1 { "once".to_owned() } else { format!("{count} times") }
 }
+
+/// For each key, the last item that has it and how many do.
+pub fn latest_of_each<'a, T, K: PartialEq>(
+    items: impl Iterator<Item = &'a T>,
+    key: impl Fn(&'a T) -> K,
+) -> Vec<(&'a T, u64)> {
+    let mut latest: Vec<(&T, u64)> = Vec::new();
+    for item in items {
+        match latest.iter_mut().find(|(earlier, _)| key(earlier) == key(item)) {
+            Some(entry) => *entry = (item, entry.1 + 1),
+            None => latest.push((item, 1)),
+        }
+    }
+    latest
+}

@@ -17,7 +17,7 @@ use cgward_policy::level::{KubeletCgroup, Level, pod_uid_of};
 use cgward_policy::oom::{Kill, OOM_KILLED};
 use cgward_policy::verdict::Outcome;
 
-use self::cause::Cause;
+use self::cause::{Cause, latest_of_each};
 use self::oom::{Evidence, Suspect};
 use crate::Global;
 use crate::exit::Exit;
@@ -129,15 +129,9 @@ fn or_unknown<T: Default>(
 
 /// The latest refusal of each container by each rule.
 fn refusals(events: &[&Event]) -> Vec<Cause> {
-    let mut latest: Vec<(&Event, u64)> = Vec::new();
-    for &event in events.iter().filter(|event| event.note.action == Outcome::Refused) {
-        let key =
-            |event: &'_ Event| (event.note.finding.id.clone(), event.note.finding.subject.clone());
-        match latest.iter_mut().find(|(earlier, _)| key(earlier) == key(event)) {
-            Some(entry) => *entry = (event, entry.1 + 1),
-            None => latest.push((event, 1)),
-        }
-    }
+    let refused = events.iter().copied().filter(|event| event.note.action == Outcome::Refused);
+    let latest =
+        latest_of_each(refused, |event| (&event.note.finding.id, &event.note.finding.subject));
     let cause = |(event, count): (&Event, u64)| {
         let rule = &event.note.finding;
         let message = format!("cgward's rule {} refused it: {}", rule.id, rule.message);

@@ -11,7 +11,7 @@ use cgward_policy::level::{Level, lies_in, pod_uid_of};
 use cgward_policy::oom::{Kill, OOM_KILLED, OomScope, Victim};
 use cgward_policy::table::Role;
 
-use super::cause::{Cause, times};
+use super::cause::{Cause, latest_of_each, times};
 use crate::report::timestamp;
 use crate::usage::Chain;
 
@@ -68,17 +68,10 @@ impl Suspect<'_> {
 
     /// One cause for each limit that fired.
     fn logged(&self, evidence: &Evidence<'_>) -> Vec<Cause> {
-        let mut by_limit: Vec<(&Kill, u64, Option<SystemTime>)> = Vec::new();
         let own =
             evidence.kills.iter().filter(|(kill, _)| self.is_victim_of(kill, evidence.known_ids));
-        for (kill, time) in own {
-            let key = |kill: &Kill| (kill.level(self.victim(kill)), kill.limit);
-            match by_limit.iter_mut().find(|(earlier, ..)| key(earlier) == key(kill)) {
-                Some(entry) => *entry = (kill, entry.1 + 1, *time),
-                None => by_limit.push((kill, 1, *time)),
-            }
-        }
-        by_limit.into_iter().map(|(kill, count, time)| self.cause(kill, count, time)).collect()
+        let by_limit = latest_of_each(own, |(kill, _)| (kill.level(self.victim(kill)), kill.limit));
+        by_limit.into_iter().map(|((kill, time), count)| self.cause(kill, count, *time)).collect()
     }
 
     fn recorded(&self, evidence: &Evidence<'_>) -> Option<Cause> {

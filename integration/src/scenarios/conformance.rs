@@ -16,9 +16,13 @@ pub const SCENARIOS: &[Scenario] = &[
         .long_on(&["v1"]),
     // The stock shim passes this spec or fails it by chance; `oom/fast` repeats the race to show that.
     part(Scenario::single("conformance/oom-killed", |t| critest(t, OOM, &[]))).with_plugin_on(&[]),
-    newest(Scenario::regression("conformance/newest/containers", |t| critest(t, CONTAINERS, &[OOM]))),
+    newest(Scenario::regression("conformance/newest/containers", |t| {
+        critest(t, CONTAINERS, &[OOM])
+    })),
     newest(Scenario::regression("conformance/newest/namespaces", |t| critest(t, NAMESPACES, &[]))),
-    newest(Scenario::regression("conformance/newest/security", |t| critest(t, SECURITY, &[NAMESPACES]))),
+    newest(Scenario::regression("conformance/newest/security", |t| {
+        critest(t, SECURITY, &[NAMESPACES])
+    })),
     newest(Scenario::regression("conformance/newest/rest", rest)),
     newest(Scenario::single("conformance/newest/oom-killed", |t| critest(t, OOM, &[]))),
 ];

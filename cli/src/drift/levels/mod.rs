@@ -67,7 +67,9 @@ impl<'a> Levels<'a> {
         levels.unknowns.extend(running.pods_unknown.clone().map(Drift::unknown));
         let (mut pods, mut paths) = (Vec::new(), BTreeSet::new());
         let selected = running.pods.iter().filter(|pod| selection.is_none_or(|it| it.touches(pod)));
-        for (pod, found) in in_flight::each(selected, async |pod| (pod, PodCgroup::of(running, pod).await)).await {
+        for (pod, found) in
+            in_flight::each(selected, async |pod| (pod, PodCgroup::of(running, pod).await)).await
+        {
             match found {
                 Ok(found) => pods.extend(found.filter(|(path, _)| paths.insert(path.clone())).map(
                     |(path, cgroup)| LevelTarget {
