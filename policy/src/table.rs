@@ -57,7 +57,7 @@ pub enum Role {
     SwapLimit,
     /// Takes `blockIO.weight` where the kernel has the BFQ scheduler.
     BfqWeight,
-    /// systemd writes 1 for a unit with `OOMPolicy=kill`.
+    /// Its setting, `OOMPolicy=kill`, also stops the unit for an OOM kill in a child cgroup.
     OomGroup,
 }
 
@@ -84,10 +84,12 @@ pub enum Reload {
         default: u64,
         sent: Sent,
     },
-    /// From version `since`, writes `to`: no property can safely say otherwise.
+    /// From version `since`, writes `to`, unless the unit has the yes-or-no setting `unless`. Some
+    /// runtimes and administrators set that one; cgward only reads it.
     Reset {
         to: u64,
         since: u32,
+        unless: &'static str,
     },
 }
 
@@ -105,6 +107,8 @@ pub const V1_PERIOD: &str = "cpu.cfs_period_us";
 pub const QUOTA_PROPERTY: &str = "CPUQuotaPerSecUSec";
 /// The one property whose default is the manager's own setting, `DefaultTasksMax`.
 pub const TASKS_PROPERTY: &str = "TasksMax";
+pub const OOM_POLICY: &str = "OOMPolicy";
+pub const ZSWAP_WRITEBACK: &str = "MemoryZSwapWriteback";
 
 #[rustfmt::skip]
 pub static RESOURCES: &[Resource] = {
@@ -154,8 +158,8 @@ pub static RESOURCES: &[Resource] = {
         unified(Weight, file("memory.min", Bytes).property("MemoryMin", 240, 0)),
         unified(HardLimit, file("memory.high", Bytes).property("MemoryHigh", 231, MAX)).role(Role::MemoryHigh),
         unified(Optional, file("memory.zswap.max", Bytes).property("MemoryZSwapMax", 253, MAX).sent(Sent::Never)),
-        unified(Optional, file("memory.zswap.writeback", Number).reset_to(1, 256)),
-        unified(Optional, file("memory.oom.group", Number).reset_to(0, 243)).role(Role::OomGroup),
+        unified(Optional, file("memory.zswap.writeback", Number).reset_to(1, 256, ZSWAP_WRITEBACK)),
+        unified(Optional, file("memory.oom.group", Number).reset_to(0, 243, OOM_POLICY)).role(Role::OomGroup),
         // Runtimes disagree on what a limit of zero means, so that is left to them.
         field(HardLimit, &["pids.limit"], &["pids_limit"], |spec| signed(spec.resources.pids().as_ref()?.limit()))
             .role(Role::PidsLimit)
@@ -269,8 +273,8 @@ impl File {
         Self { twin: Some(name), ..self }
     }
 
-    const fn reset_to(self, to: u64, since: u32) -> Self {
-        Self { reload: Reload::Reset { to, since }, ..self }
+    const fn reset_to(self, to: u64, since: u32, unless: &'static str) -> Self {
+        Self { reload: Reload::Reset { to, since, unless }, ..self }
     }
 
     pub fn property_name(&self) -> Option<&'static str> {

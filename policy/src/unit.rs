@@ -52,10 +52,9 @@ impl Unit {
                 None
             }
             Reload::Untouched => None,
-            Reload::Reset { .. } if limit.role == Role::OomGroup && self.is_set("OOMPolicy") => {
-                Some(Value::Number(1))
+            Reload::Reset { to, unless, .. } => {
+                Some(Value::Number(self.number(unless).unwrap_or(to)))
             }
-            Reload::Reset { to, .. } => Some(Value::Number(to)),
             Reload::Property { name, default, .. } => {
                 match self.settings.get(self.deciding(name)) {
                     Some(Setting::Relative) => return Rewrite::Unknown,

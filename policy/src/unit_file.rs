@@ -3,13 +3,18 @@
 use crate::bandwidth::UNLIMITED;
 use crate::cpu_list::CpuList;
 use crate::systemd_syntax::{assignments, boolean, percentage, size, time_span};
-use crate::table::{self, QUOTA_PROPERTY, TASKS_PROPERTY};
+use crate::table::{self, OOM_POLICY, QUOTA_PROPERTY, TASKS_PROPERTY, ZSWAP_WRITEBACK};
 use crate::unit::{QUOTA_PERIOD, Setting, Unit};
 use crate::value::{Format, MAX};
 
-/// Every property that bears on a file of the table: its own, and three that modify another.
+/// Every property that bears on a file of the table: its own, and those that are only read.
 pub fn properties() -> impl Iterator<Item = &'static str> {
-    table::properties().map(|(name, _)| name).chain([QUOTA_PERIOD, "IOAccounting", "OOMPolicy"])
+    table::properties().map(|(name, _)| name).chain([
+        QUOTA_PERIOD,
+        "IOAccounting",
+        OOM_POLICY,
+        ZSWAP_WRITEBACK,
+    ])
 }
 
 /// The names of the drop-in directories of a unit, the most specific first, but for its type's.
@@ -86,8 +91,8 @@ impl Unit {
                 percentage(value).filter(|&share| share != 0 && share != UNLIMITED)?
             }
             (QUOTA_PERIOD, _) => time_span(value)?,
-            ("IOAccounting", _) => boolean(value)?.into(),
-            ("OOMPolicy", _) => (value == "kill").into(),
+            ("IOAccounting" | ZSWAP_WRITEBACK, _) => boolean(value)?.into(),
+            (OOM_POLICY, _) => (value == "kill").into(),
             ("CPUWeight", "idle") => 0,
             (TASKS_PROPERTY, "infinity") => MAX,
             _ if percentage(value).is_some() => return Some(Setting::Relative),

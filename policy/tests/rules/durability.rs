@@ -105,6 +105,20 @@ fn the_unit_is_given_what_it_can_hold_and_the_rest_is_named() {
     );
 }
 
+/// runc sets both: the first from 1.6, the second from 1.4.4 and 1.5.2.
+#[test]
+fn a_unit_keeps_a_file_that_its_own_switch_holds() {
+    let bench = Bench::new(V2, 257);
+    for (file, value, holds, does_not) in [
+        ("memory.zswap.writeback", "0", "MemoryZSwapWriteback=no", "MemoryZSwapWriteback=yes"),
+        ("memory.oom.group", "1", "OOMPolicy=kill", "OOMPolicy=stop"),
+    ] {
+        let limit = &limits(&bench, &[(file, value)])[0];
+        let keeps = |setting| unit(&[("50-x.conf", setting)]).keeps(limit, &bench.node);
+        assert_eq!([holds, does_not, ""].map(keeps), [true, false, false], "{file}");
+    }
+}
+
 #[test]
 fn above_a_sub_cgroup_the_unit_must_only_not_be_tighter() {
     let bench = Bench::new(V2, 257);

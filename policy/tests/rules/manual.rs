@@ -10,7 +10,9 @@ fn cells(file: Option<File>) -> String {
     let reload = match file.reload {
         Reload::Untouched => "untouched".to_owned(),
         Reload::Property { name, since, .. } => format!("`{name}` ({since})"),
-        Reload::Reset { to, since } => format!("reset to {to} ({since})"),
+        Reload::Reset { to, since, unless } => {
+            format!("reset to {to} ({since}), unless `{unless}` says otherwise")
+        }
     };
     format!("`{}` | {reload}", file.name)
 }
