@@ -111,6 +111,7 @@ pub const CONTAINERD_2_2: Recipe = Recipe::new("containerd-2.2", GO).of("v2.2.10
 pub const CONTAINERD_2_4: Recipe = Recipe::new("containerd-2.4", GO).of("v2.4.2");
 pub const RUNC_1_4: Recipe = Recipe::new("runc", GO).of("v1.4.1");
 pub const RUNC_1_5: Recipe = Recipe::new("runc-1.5", GO).of("v1.5.3");
+pub const RUNC_1_6: Recipe = Recipe::new("runc-1.6", GO).of("v1.6.1");
 pub const KUBELET: Recipe =
     Recipe { optional_tool: Some("micromamba"), ..Recipe::new("kubelet", &["recipes/kubelet.sh"]) };
 

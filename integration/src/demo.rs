@@ -160,7 +160,8 @@ fn disabled_controller(pod: PodBuilder) -> Result<Vec<String>> {
 /// cgward's own message, or the last two causes in runc's.
 fn gist(error: &anyhow::Error) -> String {
     let text = error.to_string();
-    let text = text.trim_end().trim_end_matches(": unknown");
+    let text =
+        text.trim_end().trim_end_matches(" (Unknown)").trim_end_matches(": unknown").trim_end();
     match text.find("cgward: ") {
         Some(start) => text[start..].to_owned(),
         None => {

@@ -77,9 +77,9 @@ impl Trial {
         self.shim == Shim::Stock && !self.has_plugin
     }
 
-    /// Debian 12's crun does not know the version of containerd 2's specs.
+    /// The crun of Debian 11 and 12 does not know the version of containerd 2's specs.
     pub fn can_run(&self, runtime: Runtime) -> bool {
-        runtime != Runtime::Crun || self.node.name != "v1-2.0"
+        runtime != Runtime::Crun || !["v1-2.0", "v2-247"].contains(&self.node.name)
     }
 
     /// `quick` under `make test`, `long` under `make test-all`.

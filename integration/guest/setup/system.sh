@@ -39,7 +39,7 @@ ln -s ../lab-agent.service /etc/systemd/system/sysinit.target.wants/
 
 fallocate -l 256M /swap
 chmod 600 /swap
-mkswap -q /swap
+mkswap /swap >/dev/null
 
 ln -s /lab/crictl/crictl /usr/local/bin/crictl
 ln -s /lab/runc/runc /usr/local/bin/runc-1.4

@@ -20,12 +20,16 @@ pub static ALL: &[&Node] = &[
     &versions::CONTAINERD_2_0,
     &versions::CONTAINERD_2_0_ON_V1,
     &versions::CONTAINERD_2_4,
+    &versions::SYSTEMD_247,
+    &versions::FORKY,
     &BENCH,
     &docker::DOCKER,
     &kubelet::KUBELET,
+    &kubelet::NEWEST_KUBELET,
     &cluster::CLUSTER,
     &unusual::NO_SYSTEMD,
     &unusual::NESTED,
+    &unusual::ROOTLESS,
 ];
 
 /// Where the rules are tried through NRI: containerd 1.7, 2.0 and 2.4, and cgroup v1.

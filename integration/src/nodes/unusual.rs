@@ -1,6 +1,7 @@
-//! Nodes where systemd does not own the machine's cgroup tree.
+//! Nodes where the system's systemd does not own the containers' cgroups.
 
-use super::{CONTAINERD, Node, SYSTEM, V2};
+use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM, V2};
+use crate::cache;
 
 pub const NO_SYSTEMD: Node = Node {
     name: "no-systemd",
@@ -15,4 +16,11 @@ pub const NESTED: Node = Node {
     about: "v2 inside a cgroup namespace that has only cpu, memory and pids, as under kind",
     configure: &[SYSTEM, CONTAINERD, include_str!("../../guest/setup/nested.sh")],
     ..V2
+};
+
+pub const ROOTLESS: Node = Node {
+    name: "rootless",
+    about: "as containerd-2, with what a user needs to run a containerd of their own",
+    suite: cache::TRIXIE.of("dbus-user-session,rootlesskit,uidmap"),
+    ..CONTAINERD_2
 };

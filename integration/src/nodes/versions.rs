@@ -1,4 +1,4 @@
-//! Nodes that add other releases of containerd and runc.
+//! Nodes that add other releases of containerd, runc and systemd.
 
 use super::{CONTAINERD, CONTAINERD_2, Node, SYSTEM, V1};
 use crate::cache::{self, Recipe};
@@ -48,6 +48,32 @@ pub const CONTAINERD_2_4: Node = Node {
         IDLE_SERVICES,
         "ln -f /lab/containerd-2.4/* /usr/bin/; ln -f /lab/runc-1.5/runc /usr/sbin/runc",
     ],
+    ..CONTAINERD_2
+};
+
+/// Debian 11's own containerd, runc and crun are older than any that cgward supports.
+pub const SYSTEMD_247: Node = Node {
+    name: "v2-247",
+    about: "cgroup v2, systemd 247, containerd 2.2, runc 1.4 (Debian 11)",
+    suite: Recipe { name: "bullseye", ..cache::TRIXIE },
+    programs: &[cache::CONTAINERD_2_2],
+    configure: &[
+        "ln -f /lab/containerd-2.2/* /usr/bin/; ln -f /lab/runc/runc /usr/sbin/runc",
+        SYSTEM,
+        CONTAINERD,
+        // Its CNI plugins know no later version.
+        "sed -i s/1.0.0/0.4.0/ /etc/cni/net.d/10-lab.conflist",
+    ],
+    ..CONTAINERD_2
+};
+
+/// Debian's testing suite is not pinned: the node has what the suite had when the cache was filled.
+pub const FORKY: Node = Node {
+    name: "forky",
+    about: "cgroup v2, the systemd and containerd of Debian testing, runc 1.6",
+    suite: Recipe { name: "forky", ..cache::TRIXIE }.of("bsdutils"),
+    programs: &[cache::RUNC_1_6],
+    configure: &[SYSTEM, CONTAINERD, "ln -f /lab/runc-1.6/runc /usr/sbin/runc"],
     ..CONTAINERD_2
 };
 

@@ -19,6 +19,7 @@ mod model;
 mod nri;
 mod ordinary;
 mod repair;
+mod rootless;
 mod shim;
 mod unusual_nodes;
 
@@ -58,6 +59,7 @@ const TOPICS: &[&[Scenario]] = &[
     cluster::plugin::SCENARIOS,
     cluster::healthy_pods::SCENARIOS,
     unusual_nodes::SCENARIOS,
+    rootless::SCENARIOS,
     conformance::SCENARIOS,
     containerd_tests::SCENARIOS,
     clients::SCENARIOS,

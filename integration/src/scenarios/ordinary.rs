@@ -6,7 +6,7 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("ordinary/lifecycle", each_driver)
         .on(&["v2", "v1", "containerd-2"])
-        .long_on(&["v2-252", "containerd-2.0", "containerd-2.4"]),
+        .long_on(&["v2-252", "containerd-2.0", "containerd-2.4", "v2-247", "forky"]),
     Scenario::regression("ordinary/other-runtimes", other_runtimes).long_on(&["v2", "v1"]),
     Scenario::regression("ordinary/youki", youki).needs(&[YOUKI]).long_on(&["v2"]),
     Scenario::regression("ordinary/no-findings", no_findings).on(&["containerd-2"]).long_on(&[
@@ -14,6 +14,8 @@ pub const SCENARIOS: &[Scenario] = &[
         "v1",
         "v2-252",
         "containerd-2.4",
+        "v2-247",
+        "forky",
     ]),
 ];
 

@@ -11,6 +11,8 @@ pub const SCENARIOS: &[Scenario] = &[
         "v2-252",
         "containerd-2.0",
         "containerd-2.4",
+        "v2-247",
+        "forky",
     ]),
     Scenario::single("doctor/vanishing-cpuset", vanishing_cpuset).long_on(&["v2", "v2-252"]),
     Scenario::single("doctor/withheld", withheld).long_on(&["v2"]),

@@ -6,7 +6,7 @@ use crate::prelude::*;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("doctor/kubelet-spellings", kubelet_spellings).long_on(&["kubelet"]),
     Scenario::single("doctor/kubelet-grace", kubelet_grace).long_on(&["kubelet"]),
-    Scenario::single("doctor/kubelet-starts", kubelet_starts).long_on(&["kubelet"]),
+    Scenario::single("doctor/kubelet-starts", kubelet_starts).long_on(&["kubelet", "kubelet-1.37"]),
 ];
 
 /// Settings for the kubelet's file. One that begins with a dash is flags instead.

@@ -7,7 +7,7 @@ use crate::nodes::kubelet::WAIT_FOR_POD;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("doctor/shutdown", mended).long_on(&["kubelet"]),
+    Scenario::single("doctor/shutdown", mended).long_on(&["kubelet", "kubelet-1.37"]),
     Scenario::single("doctor/drained-at-reboot", reboot).long_on(&["kubelet"]),
     Scenario::single("doctor/logind-trees", trees).long_on(&["v2", "v2-252"]),
 ];

@@ -10,9 +10,11 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["v2"])
         .long_on(&["v1", "cluster"]),
     Scenario::regression("levels/changed-units", changed_units).long_on(&["cluster"]),
-    Scenario::regression("levels/prediction", prediction).long_on(&["v2", "v1", "cluster"]),
+    Scenario::regression("levels/prediction", prediction)
+        .long_on(&["v2", "v1", "cluster", "forky"]),
     Scenario::single("levels/leftovers", leftovers).long_on(&["kubelet"]),
-    Scenario::single("levels/cgroupfs-and-reserved", cgroupfs_and_reserved).long_on(&["kubelet"]),
+    Scenario::single("levels/cgroupfs-and-reserved", cgroupfs_and_reserved)
+        .long_on(&["kubelet", "kubelet-1.37"]),
 ];
 
 fn limited(name: &str) -> Wish<'_> {

@@ -6,7 +6,9 @@ use crate::prelude::*;
 use crate::scenarios::cluster::provide_huge_pages;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::regression("why/oom", oom).on(&["containerd-2"]).long_on(&["v2", "v1", "cluster"]),
+    Scenario::regression("why/oom", oom)
+        .on(&["containerd-2"])
+        .long_on(&["v2", "v1", "cluster", "v2-247", "forky"]),
     Scenario::regression("why/throttling", throttling).on(&["v1"]).long_on(&["v2", "cluster"]),
     Scenario::regression("why/pids-and-stalls", pids_and_stalls).long_on(&["v2", "v1", "cluster"]),
     Scenario::regression("why/huge-pages", huge_pages).long_on(&["v2", "v1", "cluster"]),

@@ -11,6 +11,8 @@ pub const SCENARIOS: &[Scenario] = &[
         "v1",
         "v2-252",
         "containerd-2.4",
+        "v2-247",
+        "forky",
     ]),
     Scenario::single("drift/after-fix", after_fix).long_on(&[
         "v2",

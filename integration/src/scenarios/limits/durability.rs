@@ -8,7 +8,7 @@ use crate::task::{Bundle, Tasks};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("durability/every-resource", every_resource)
         .on(&["containerd-2"])
-        .long_on(&["v2", "v1", "v2-252", "containerd-2.4"])
+        .long_on(&["v2", "v1", "v2-252", "containerd-2.4", "v2-247", "forky"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("durability/exact-quota", exact_quota)
         .long_on(&["v2"])

@@ -21,6 +21,11 @@ pub fn keeps_a_soft_limit(t: &Trial) -> Result<bool> {
     Ok(t.sh(script)? == "4096")
 }
 
+/// They came with Linux 5.14 and 5.15.
+fn has_burst_and_idle(t: &Trial) -> bool {
+    t.node.name != "v2-247"
+}
+
 impl<'t> EveryResource<'t> {
     /// CRI has no field for some resources, so this adds handlers whose base spec sets them.
     /// containerd 2.4 takes huge page limits out of that spec unless its hugetlb option is on.
@@ -36,7 +41,6 @@ impl<'t> EveryResource<'t> {
         let (major, minor): (u32, u32) = (major.parse()?, minor.parse()?);
         let throttle = |rate: i64| json!([{"major": major, "minor": minor, "rate": rate}]);
         let mut resources = json!({
-            "cpu": {"burst": 2000},
             "pids": {"limit": 100},
             "hugepageLimits": [{"pageSize": "2MB", "limit": 4 * MIB}],
             "blockIO": {
@@ -44,6 +48,9 @@ impl<'t> EveryResource<'t> {
                 "throttleReadIOPSDevice": throttle(300), "throttleWriteIOPSDevice": throttle(200),
             },
         });
+        if has_burst_and_idle(t) {
+            resources["cpu"]["burst"] = json!(2000);
+        }
         if has_reservation {
             resources["memory"]["reservation"] = json!(16 * MIB);
         } else {
@@ -98,7 +105,8 @@ impl<'t> EveryResource<'t> {
     /// Only cgroup v2 has a key for it.
     pub fn idle_container<'p>(&self, pod: &'p Pod) -> Option<ContainerBuilder<'p>> {
         let resources = json!({"cpuset_cpus": "0", "unified": {"cpu.idle": "1"}});
-        self.t.node.cgroup_v2.then(|| pod.container().resources(resources))
+        let has_key = self.t.node.cgroup_v2 && has_burst_and_idle(self.t);
+        has_key.then(|| pod.container().resources(resources))
     }
 
     /// What the first container's files must hold, but for its CPU pair and weight.
@@ -111,7 +119,8 @@ impl<'t> EveryResource<'t> {
                 ("memory.swap.max", "0"),
                 ("memory.low", "16777216"),
             ]);
-            plain.extend([("cpu.max.burst", "2000"), ("hugetlb.2MB.max", "4194304")]);
+            plain.extend(has_burst_and_idle(self.t).then_some(("cpu.max.burst", "2000")));
+            plain.push(("hugetlb.2MB.max", "4194304"));
             plain.extend(self.unified());
             vec![("io.max", "rbps=10485760 wbps=5242880 riops=300 wiops=200")]
         } else {

@@ -8,7 +8,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("oom/no-kernel-log", no_kernel_log).long_on(&["v2", "v1"]),
     Scenario::single("oom/plain-sigkill", plain_sigkill).long_on(&["v2", "v1", "containerd-2"]),
     Scenario::fault("oom/child-cgroup", child_cgroup)
-        .long_on(&["containerd-2.4", "v2", "v1"])
+        .long_on(&["containerd-2.4", "v2", "v1", "forky"])
         .no_fault_on(&["v2", "v1"]),
     Scenario::single("oom/whose-limit", whose_limit).long_on(&["v2", "v1"]),
 ];
