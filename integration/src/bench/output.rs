@@ -16,11 +16,13 @@ pub fn measure(t: &Trial) -> Result<()> {
         runs += 1;
         let script = format!("dd if=/dev/zero bs=32k count={} 2>/dev/null", OUTPUT_MIB * 32);
         let bundle = Bundle::new(t, &format!("output-{runs}"), &script)?;
-        let stdout = bundle.file("out");
-        t.sh(format!("mkfifo {stdout}; cat {stdout} >/dev/null 2>&1 &"))?;
+        let [stdout, stderr] = ["out", "err"].map(|name| bundle.file(name));
+        for fifo in [&stdout, &stderr] {
+            t.sh(format!("mkfifo {fifo}; cat {fifo} >/dev/null 2>&1 &"))?;
+        }
         let tasks = Tasks::launch_program(t, shim.program, &bundle)?;
         let request = bundle.request_with_runtime("crun")?;
-        tasks.create(&CreateTaskRequest { stdout, stderr: "/dev/null".into(), ..request })?;
+        tasks.create(&CreateTaskRequest { stdout, stderr, ..request })?;
         let pid = tasks.connect("")?.shim_pid;
         let before = cpu_milliseconds(t, pid)?;
         tasks.start(&bundle.id, "")?;

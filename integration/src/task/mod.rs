@@ -85,13 +85,16 @@ impl Tasks {
             ..Default::default()
         };
         // The stock shim of 2.4 no longer takes its parameters from the flags.
-        let input =
-            if t.node.name == "containerd-2.4" { parameters.write_to_bytes()? } else { vec![] };
+        let takes_protobuf = ["containerd-2.4", "bench"].contains(&t.node.name);
+        let input = if takes_protobuf { parameters.write_to_bytes()? } else { vec![] };
         t.write(&bundle.file("input"), input)?;
         let socket =
             t.sh_with(script, &[&bundle.path, program, NAMESPACE, &bundle.id, CONTAINERD])?;
         let reply = t.read(bundle.file("reply"))?;
-        let is_v2 = reply.starts_with("unix://") || reply.contains(r#""version":2"#);
+        // The reply is a bare address, JSON, or a protobuf whose first field is the version.
+        let is_v2 = reply.starts_with("unix://")
+            || reply.contains(r#""version":2"#)
+            || reply.starts_with("\x08\x02");
         Self::connect_to(t, &socket, is_v2)
     }
 
