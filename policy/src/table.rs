@@ -171,7 +171,7 @@ pub static RESOURCES: &[Resource] = {
         field(Optional, &["blockIO.weight", "blockIO.weightDevice"], &["blkio_weight"], asked::bfq_weights)
             .role(Role::BfqWeight)
             .v1(file("blkio.bfq.weight", Weights).property("BlockIOWeight", 250, 500))
-            .v2(file("io.bfq.weight", Weights).property("IOWeight", 250, 100).sent(Sent::Never)),
+            .v2(file("io.bfq.weight", Weights).property("IOWeight", 243, 100).sent(Sent::Never)),
         field(Optional, &["blockIO.throttleReadBpsDevice"], &[], |spec| spec.throttles("rbps", spec.io()?.throttle_read_bps_device()))
             .v1(file("blkio.throttle.read_bps_device", Throttles))
             .v2(file("io.max", Nested)),

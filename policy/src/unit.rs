@@ -11,6 +11,7 @@ use crate::table::{Reload, Role, TASKS_PROPERTY};
 use crate::value::{DEFAULT_ENTRY, Format, MAX, Value};
 
 pub const QUOTA_PERIOD: &str = "CPUQuotaPeriodUSec";
+const LARGEST_BFQ_WEIGHT: u64 = 1000;
 
 /// A property's value. As on the bus, a number of `u64::MAX` is unlimited or unset.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -113,7 +114,7 @@ impl Unit {
             Value::Number(amount) => number(*amount),
             Value::Entries(entries) => {
                 let weight = *entries.get(DEFAULT_ENTRY)?;
-                let weight = if limit.role == Role::BfqWeight && weight > 100 {
+                let weight = if is_scaled(limit, node) && weight > 100 {
                     (weight - 100).checked_mul(11)?.checked_add(100)?
                 } else {
                     weight
@@ -213,13 +214,16 @@ impl Unit {
                     self.number(QUOTA_PERIOD).filter(|_| node.systemd.at_least(PERIOD_SINCE));
                 Value::Bandwidth(Bandwidth::of_unit(amount, period))
             }
-            // systemd squeezes weights above 100 into the BFQ scheduler's range, which ends at 1000.
             Format::Weights => {
-                let weight = if limit.role == Role::BfqWeight && amount > 100 {
+                let weight = if is_scaled(limit, node) && amount > 100 {
                     100 + (amount - 100) / 11
                 } else {
                     amount
                 };
+                // The kernel refuses the write.
+                if limit.role == Role::BfqWeight && weight > LARGEST_BFQ_WEIGHT {
+                    return None;
+                }
                 Value::Entries([(DEFAULT_ENTRY.to_owned(), weight)].into())
             }
             // A weight of zero stands for idle, and then no weight is written.
@@ -228,4 +232,10 @@ impl Unit {
             _ => Value::Number(amount),
         })
     }
+}
+
+/// From 249, systemd scales a weight above 100 down into the BFQ scheduler's range. Earlier versions
+/// write it as it is.
+fn is_scaled(limit: &Limit, node: &Node) -> bool {
+    limit.role == Role::BfqWeight && node.systemd.at_least(249)
 }

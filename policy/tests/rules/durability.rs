@@ -2,7 +2,7 @@ use cgward_policy::CgroupVersion::{V1, V2};
 use cgward_policy::devices::{DeviceNames, allowed_by, list, parse_list, revoked};
 use cgward_policy::limit::Limit;
 use cgward_policy::rules::durability::{UnitChanges, overridden, unit_changes};
-use cgward_policy::unit::{Property, Setting, Unit};
+use cgward_policy::unit::{Property, Rewrite, Setting, Unit};
 use serde_json::json;
 
 use crate::{Bench, assert_refused, cpu};
@@ -103,6 +103,24 @@ fn the_unit_is_given_what_it_can_hold_and_the_rest_is_named() {
         unkept,
         [("memory.max", true), ("memory.oom.group", false), ("io.bfq.weight", false)]
     );
+}
+
+#[test]
+fn the_bfq_weight_follows_the_units_in_each_systemds_way() {
+    for (systemd, setting, written) in [
+        (242, "IOWeight=300", None),
+        (247, "", Some("100")),
+        (247, "IOWeight=300", Some("300")),
+        (247, "IOWeight=1001", None),
+        (252, "IOWeight=300", Some("118")),
+        (252, "IOWeight=10000", Some("1000")),
+    ] {
+        let bench = Bench::new(V2, systemd);
+        let weight = |text| limits(&bench, &[("io.bfq.weight", text)]).remove(0);
+        let expected = written.map_or(Rewrite::Nothing, |text| Rewrite::To(weight(text).value));
+        let found = unit(&[("50-x.conf", setting)]).rewrite(&weight("250"), &bench.node);
+        assert_eq!(found, expected, "{setting} under {systemd}");
+    }
 }
 
 /// runc sets both: the first from 1.6, the second from 1.4.4 and 1.5.2.
