@@ -21,6 +21,8 @@ pub enum Expectation {
     /// The kubelet's settings give this value. The node may have changed since the kubelet applied
     /// them, so a cgroup that has another is reported and never changed.
     Configured(Value),
+    /// Some kubelets set this value. A file that holds it is theirs, and any other says nothing.
+    Possibly(Value),
     Exactly(Value),
 }
 
@@ -29,6 +31,7 @@ pub struct Expected {
     pub cpu: Expectation,
     pub memory: Expectation,
     pub memory_high: Expectation,
+    pub memory_min: Expectation,
     pub pids: Expectation,
     /// The bytes of each size, such as `2MB`, that the limit must at least allow.
     pub huge_pages: BTreeMap<String, u64>,
@@ -91,6 +94,7 @@ impl Expected {
             Role::CpuQuota => &self.cpu,
             Role::MemoryLimit => &self.memory,
             Role::MemoryHigh => &self.memory_high,
+            Role::MemoryMin => &self.memory_min,
             Role::PidsLimit => &self.pids,
             _ => &Expectation::Unknown,
         }
@@ -100,7 +104,9 @@ impl Expected {
         match self.of(held) {
             Expectation::Unlimited => None,
             Expectation::Exactly(value) => Some(held.with(value.clone())),
-            Expectation::Configured(value) if held.with(value.clone()) == *held => {
+            Expectation::Configured(value) | Expectation::Possibly(value)
+                if held.with(value.clone()) == *held =>
+            {
                 Some(held.clone())
             }
             _ => from_unit(held, snapshot),

@@ -52,6 +52,8 @@ pub enum Role {
     MemoryLimit,
     /// Above it, the kernel slows the processes down and kills none.
     MemoryHigh,
+    /// Memory that the kernel never reclaims.
+    MemoryMin,
     PidsLimit,
     /// An upper limit too, though optional. On v1 it includes the memory limit.
     SwapLimit,
@@ -155,7 +157,7 @@ pub static RESOURCES: &[Resource] = {
             .v2(file("memory.low", Bytes).property("MemoryLow", 231, 0)),
         field(Optional, &["memory.swappiness"], &[], |spec| spec.memory()?.swappiness().filter(|&n| n <= 200).map(Into::into))
             .v1(file("memory.swappiness", Number)),
-        unified(Weight, file("memory.min", Bytes).property("MemoryMin", 240, 0)),
+        unified(Weight, file("memory.min", Bytes).property("MemoryMin", 240, 0)).role(Role::MemoryMin),
         unified(HardLimit, file("memory.high", Bytes).property("MemoryHigh", 231, MAX)).role(Role::MemoryHigh),
         unified(Optional, file("memory.zswap.max", Bytes).property("MemoryZSwapMax", 253, MAX).sent(Sent::Never)),
         unified(Optional, file("memory.zswap.writeback", Number).reset_to(1, 256, ZSWAP_WRITEBACK)),

@@ -2,7 +2,9 @@
 
 use cgward_policy::CgroupVersion::V2;
 use cgward_policy::drift::compare;
-use cgward_policy::expected::Expectation::{Configured, Exactly, SomeLimit, Unknown, Unlimited};
+use cgward_policy::expected::Expectation::{
+    Configured, Exactly, Possibly, SomeLimit, Unknown, Unlimited,
+};
 use cgward_policy::expected::Expected;
 use cgward_policy::snapshot::CgroupSnapshot;
 
@@ -49,6 +51,13 @@ fn the_unit_stands_in_for_a_value_that_is_not_sure() {
             "{memory:?} {file} {setting:?}"
         );
     }
+}
+
+#[test]
+fn a_value_that_only_some_kubelets_set_is_asked_where_it_is_found() {
+    let expected = Expected { memory_min: Possibly(8192.into()), ..Expected::default() };
+    let found = |file| found(&expected, ("memory.min", file), Some(""));
+    assert_eq!(["8192", "0", "4096"].map(found), ["ReloadChanges 8192", "holds -", "Unasked -"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use cgward_policy::Driver;
 use cgward_policy::expected::{Expectation, Expected};
 use cgward_policy::finding::Subject;
 use cgward_policy::level::Level;
+use cgward_policy::value::Value;
 
 use super::{LevelTarget, Source};
 use crate::hierarchy::{children_of, exists};
@@ -77,13 +78,15 @@ fn allocatable(
 }
 
 fn of_reserved(reservation: &Reservation) -> Expected {
-    let limit = |amount: Option<u64>| {
+    let expect = |amount: Option<u64>, expectation: fn(Value) -> Expectation| {
         let amount = amount.filter(|&amount| amount > 0 && !reservation.is_compressible_only);
-        amount.map_or(Expectation::Unknown, |amount| Expectation::Configured(amount.into()))
+        amount.map_or(Expectation::Unknown, |amount| expectation(amount.into()))
     };
     Expected {
-        memory: limit(reservation.memory),
-        pids: limit(reservation.pids),
+        memory: expect(reservation.memory, Expectation::Configured),
+        // With the MemoryQoS gate, which is open from 1.37, the kubelet also protects that memory.
+        memory_min: expect(reservation.memory, Expectation::Possibly),
+        pids: expect(reservation.pids, Expectation::Configured),
         ..Expected::default()
     }
 }

@@ -190,18 +190,23 @@ fn cgroupfs_and_reserved(t: &Trial) -> Result<()> {
     let id = t.cri.crictl(&["ps", "--quiet"])?;
     let pod = t.sh(format!("cd /sys/fs/cgroup; dirname custom/kubepods/burstable/*/{id}"))?;
     let (pod, reserved) = (Cgroup::at(t, &format!("/{pod}")), Cgroup::at(t, "/kube.slice"));
-    let at_risk = format!("fail reload-changes reserved /kube.slice memory.max {0} {0}", 200 * MIB);
-    ensure_eq("as the kubelet left it", found(t)?, vec![at_risk.clone()])?;
+    let files: &[&str] =
+        if t.node.name == "kubelet" { &["memory.max"] } else { &["memory.max", "memory.min"] };
+    let finding =
+        |file| format!("fail reload-changes reserved /kube.slice {file} {0} {0}", 200 * MIB);
+    let mut expected: Vec<_> = files.iter().map(finding).collect();
+    ensure_eq("as the kubelet left it", &found(t)?, &expected)?;
+    let as_left = reserved.read_all(files)?;
 
     pod.write("memory.max", "max")?;
-    let lost = format!("fail limit-lost pod {} memory.max {} max", pod.path, 64 * MIB);
-    ensure_eq("with the pod's limit removed", found(t)?, sorted([at_risk, lost]))?;
+    expected.insert(0, format!("fail limit-lost pod {} memory.max {} max", pod.path, 64 * MIB));
+    ensure_eq("with the pod's limit removed", found(t)?, expected)?;
     ensure!(t.sh("cgward tree")?.contains("default/limited-lab"), "the tree lacks the pod");
     t.cgward("fix --all")?;
     t.shake(&["kube.slice"])?;
     ensure_eq(
         "after fix and the shake",
-        (pod.memory()?, reserved.memory()?, found(t)?),
-        (64 * MIB, 200 * MIB, vec![]),
+        (pod.memory()?, reserved.read_all(files)?, found(t)?),
+        (64 * MIB, as_left, vec![]),
     )
 }
