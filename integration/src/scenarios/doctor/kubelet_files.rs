@@ -59,8 +59,10 @@ fn kubelet_starts(t: &Trial) -> Result<()> {
         ("", "cd /var/lib/kubelet; rm cpu_manager_state; : >memory_manager_state"),
         ("failSwapOn: true", "rm -f /var/lib/kubelet/*_manager_state; swapon /swap"),
     ];
+    // In 1.37 `AllAlpha` opens gates that need others, and `doctor` does not know which need which.
+    let applies = |settings: &&&str| t.node.name == "kubelet" || !settings.contains("AllAlpha");
     // The last of the sample leaves the state of the default policy.
-    let cases = SAMPLE.iter().map(|&settings| (settings, FORGET)).chain(with_state);
+    let cases = SAMPLE.iter().filter(applies).map(|&settings| (settings, FORGET)).chain(with_state);
     let (mut differences, mut started, mut tried) = (Vec::new(), 0, 0);
     for (settings, preparation) in cases {
         let (flags, lines) =
