@@ -47,7 +47,9 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
         let pod = KeptPod::run(&connection, handler, &parent)?;
         pods.push(Running { container: pod.run_container()?, shim: t.shim_of(&pod.id)?, pod });
     }
-    let starts = interleave(sizes.samples, &pods, |running| time_start(&connection, &running.pod))?;
+    let starts = interleave(sizes.samples, &pods, |running| {
+        time_start(&connection, &running.pod, || Ok(()))
+    })?;
     table::row("Create and start in a running pod, ms", Some(1.0), &starts);
 
     let with_own_share = |measure, target, count, call: &dyn Fn(&str) -> Result<()>| {

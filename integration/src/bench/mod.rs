@@ -128,9 +128,14 @@ fn milliseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 /// The milliseconds of a container's create and start. It is then removed, which is not timed.
-fn time_start(connection: &Connection, pod: &KeptPod<'_>) -> Result<f64> {
+fn time_start(
+    connection: &Connection,
+    pod: &KeptPod<'_>,
+    before_removal: impl FnOnce() -> Result<()>,
+) -> Result<f64> {
     let mut id = String::new();
     let time = milliseconds(|| pod.run_container().map(|started| id = started))?;
+    before_removal()?;
     connection.call(async |cri| cri.remove_container(&id).await).map(|()| time)
 }
 
