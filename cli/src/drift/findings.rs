@@ -255,7 +255,8 @@ fn finding(row: &Row<'_>, level: Level) -> Finding {
 mod tests {
     #[test]
     fn the_manual_lists_each_id_and_no_other() {
-        let (_, table) = include_str!("../../../docs/containers.md").split_once("| Id |").unwrap();
+        let (_, rest) = include_str!("../../../docs/containers.md").split_once("| Id |").unwrap();
+        let table = rest.split("\n\n").next().unwrap();
         let rows = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
         assert_eq!(rows.collect::<Vec<_>>(), super::DriftId::ALL.map(super::DriftId::name));
     }
