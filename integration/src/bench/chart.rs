@@ -29,9 +29,9 @@ impl<'a> Bar<'a> {
     fn of(line: &'a str) -> Option<Self> {
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
         let ["", measure, _, _, _, ratio, _, target, ""] = cells[..] else { return None };
-        let measure = measure.rsplit_once(", ").map_or(measure, |(name, _unit)| name);
         Some(Self {
-            measure,
+            // The unit and the other details would not fit beside the bar.
+            measure: measure.split(", ").next()?,
             ratio: ratio.split(' ').next()?.parse().ok()?,
             target: target.parse().ok()?,
         })
@@ -63,6 +63,7 @@ fn svg(bars: &[Bar]) -> String {
     for (index, Bar { measure, ratio, target }) in bars.iter().enumerate() {
         let (y, width) = (TOP + ROW * index, ratio.min(LONGEST) * UNIT);
         let colour = if ratio <= target { "#2b7bba" } else { "#e08a1e" };
+        let measure = measure.replace('`', "");
         let (line, tick) = (y + 13, LABELS + target * UNIT);
         let (label, figure) = (LABELS - 48.0, LABELS - 8.0);
         let _ = writeln!(
