@@ -13,7 +13,7 @@ command -v rustup >/dev/null || fail 'rustup is missing; install Rust with it'
 command -v go >/dev/null || fail 'go is missing; install Go 1.21 or later'
 
 set --
-for package in qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs shellcheck jq \
+for package in mmdebstrap debian-archive-keyring e2fsprogs shellcheck jq \
     gcc g++ libc6-dev libseccomp-dev pkg-config; do
     status=$(dpkg-query --show --showformat '${db:Status-Status}' $package 2>/dev/null) || true
     [ "$status" = installed ] || set -- "$@" $package

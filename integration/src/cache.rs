@@ -102,6 +102,7 @@ pub struct Recipe {
 const GO: &[&str] = &["recipes/go-programs.sh"];
 pub const TRIXIE: Recipe = Recipe::new("trixie", &["recipes/debian.sh"]);
 pub const BOOKWORM: Recipe = Recipe::new("bookworm", &["recipes/debian.sh"]);
+pub const QEMU: Recipe = Recipe::new("qemu", &["recipes/qemu.sh"]);
 pub const AGENT: Recipe = Recipe::new("agent", &["recipes/agent.sh", "guest/agent.rs"]);
 pub const CRICTL: Recipe = Recipe::new("crictl", GO).of("v1.34.0");
 pub const CRITEST: Recipe = Recipe::new("critest", GO).of("v1.34.0");

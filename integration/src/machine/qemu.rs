@@ -5,7 +5,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
@@ -14,12 +14,11 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::Ingredients;
-use crate::cache::output_of;
+use crate::cache::{self, output_of};
 use crate::guest::Guest;
 use crate::nodes::Node;
 use crate::trial::wait_until;
 
-const QEMU: &str = "qemu-system-x86_64";
 const MEMORY: &str = "3G";
 pub const CONSOLE: &str = "console";
 
@@ -37,15 +36,18 @@ fn kvm_is_usable() -> bool {
         && fs::File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }
 
+pub fn program() -> Result<PathBuf> {
+    Ok(cache::QEMU.build()?.join("qemu"))
+}
+
 /// Saved state is only good for the QEMU that wrote it.
 pub fn identity() -> Result<String> {
-    output_of(Command::new(QEMU).arg("--version"))
+    output_of(Command::new(program()?).arg("--version"))
 }
 
 pub fn hardware(node: &Node) -> Vec<String> {
-    // With a thread for each CPU, one can translate code that the kernel is patching on the other,
-    // and then both loop on the stale copy for ever.
-    let accelerator = if kvm_is_usable() { "kvm" } else { "tcg,thread=single" };
+    let emulator = if node.one_host_thread { "tcg,thread=single" } else { "tcg,thread=multi" };
+    let accelerator = if kvm_is_usable() { "kvm" } else { emulator };
     // The plainest CPU emulates fastest, and fixed addresses let translated code be reused.
     let machine = format!(
         "-nodefaults -display none -machine pc,memory-backend=ram -accel {accelerator} \
@@ -74,7 +76,7 @@ impl Qemu {
         let (shared, discard) = if start == Start::Boot { ("on", "off") } else { ("off", "on") };
         let (state_dir, run) = (escaped(state), escaped(run_dir));
         let log = run_dir.join("qemu.log");
-        let mut command = Command::new(QEMU);
+        let mut command = Command::new(program()?);
         command.current_dir(state).env("TMPDIR", run_dir).args(hardware(node.node));
         command.arg("-kernel").arg(node.base.join("vmlinuz"));
         command.arg("-initrd").arg(node.base.join("initrd.img"));

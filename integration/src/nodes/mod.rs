@@ -44,6 +44,8 @@ pub struct Node {
     pub cgroup_v2: bool,
     pub has_systemd: bool,
     pub kernel_arguments: &'static str,
+    /// Whether its two emulated CPUs share one thread of the host, which leaves a core for the lab.
+    pub one_host_thread: bool,
     /// Placed under `/lab/NAME`, beside crictl and runc 1.4, which every node has.
     pub programs: &'static [Recipe],
     /// Scripts that run once, before init starts.
@@ -65,6 +67,7 @@ pub const V2: Node = Node {
     cgroup_v2: true,
     has_systemd: true,
     kernel_arguments: "",
+    one_host_thread: false,
     programs: &[cache::CONTAINERD_2],
     configure: &[SYSTEM, CONTAINERD],
     prepare: &[IMAGE],

@@ -79,6 +79,7 @@ pub const FORKY: Node = Node {
 
 pub const BENCH: Node = Node {
     name: "bench",
+    one_host_thread: true,
     about: "cgroup v2, systemd 257, containerd 2.4 with its Rust shim, runc 1.5 (Debian 13)",
     programs: &[cache::CONTAINERD_2_4, cache::RUNC_1_5, RUST_SHIM],
     configure: &[SYSTEM, CONTAINERD, include_str!("../../guest/setup/bench.sh")],
