@@ -18,9 +18,10 @@ test: setup
 	integration/test.sh
 
 # Every scenario on every node, at full length, and the CRI conformance suite. It goes on where an
-# earlier run of the same build stopped. SHARD=2/4 runs a quarter of it.
+# earlier run of the same build stopped. SHARD=2/4 runs a quarter of it, and OUTCOMES=FILE keeps
+# the outcomes where another machine can go on with them.
 test-all: setup
-	integration/test.sh --long --resume $(if $(SHARD),--shard $(SHARD))
+	integration/test.sh --long --resume $(if $(SHARD),--shard $(SHARD)) $(if $(OUTCOMES),--outcomes $(OUTCOMES))
 
 # cgward against the stock shims: see docs/performance.md.
 bench: setup

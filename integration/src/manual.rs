@@ -55,7 +55,8 @@ mod tests {
         let mut results = Results::default();
         let lines = vec!["cgward  9 s  passes".into(), "     a|b\nits log".into()];
         let (scenario, node) = ("soak/one-pod".into(), "v2".into());
-        results.add(Outcome { scenario, node, verdict: Verdict::Passed, lines }).unwrap();
+        let (inputs, verdict) = (String::new(), Verdict::Passed);
+        results.add(Outcome { scenario, node, inputs, verdict, lines }).unwrap();
         assert_eq!(tables(&results, &[("soak/one-pod", "v2"), ("soak/one-pod", "v1")]), None);
 
         let tables = tables(&results, &[("soak/one-pod", "v2")]).unwrap();

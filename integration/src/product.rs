@@ -1,5 +1,6 @@
 //! The two programs under test: built from this checkout for the guest, or taken from a directory.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,6 +14,19 @@ use crate::guest::Guest;
 use crate::nodes::Node;
 
 const INSTALLED: &str = "/lab/installed";
+/// The parts of the checkout that go into no program, package or chart.
+const NOT_SHIPPED: [&str; 10] = [
+    ".ci",
+    ".github",
+    "Makefile",
+    "README.md",
+    "docs",
+    "fuzz",
+    "integration",
+    "sim",
+    "tests",
+    "*/tests/*",
+];
 
 /// The file names of the shim and the node tool.
 pub const PROGRAMS: [&str; 2] = ["containerd-shim-cgward-v2", "cgward"];
@@ -34,6 +48,23 @@ impl ProductSource {
             Some(directory) => Product::in_directory(directory),
             None => Product::build(self.release),
         }
+    }
+
+    /// What tells this build from others. That of a checkout is the same on every machine, although
+    /// the programs may differ there in the paths that the compiler has put into them.
+    pub fn build_id(&self, product: &Product) -> Result<String> {
+        if self.programs.is_some() {
+            return Ok(product.fingerprint.clone());
+        }
+        let root = cache::source_dir().join("..");
+        let mut git = Command::new("git");
+        git.current_dir(&root).args(["ls-files", "--cached", "--others", "--exclude-standard"]);
+        let listing = cache::output_of(git.args(NOT_SHIPPED.map(|path| format!(":!{path}"))))?;
+        let names: BTreeSet<_> = listing.lines().collect();
+        let files: Vec<_> =
+            names.iter().map(|name| (name, fs::read(root.join(name)).ok())).collect();
+        let compiler = cache::output_of(Command::new("rustc").current_dir(&root).arg("--version"))?;
+        Ok(cache::fingerprint((files, compiler, self.release)))
     }
 }
 

@@ -16,6 +16,8 @@ use crate::verdict::Verdict;
 pub struct Outcome {
     pub scenario: String,
     pub node: String,
+    /// A fingerprint of all that must stay the same for it to count in a later run.
+    pub inputs: String,
     pub verdict: Verdict,
     /// What was printed for each trial.
     pub lines: Vec<String>,
@@ -30,15 +32,15 @@ pub struct Results {
 impl Results {
     /// Reads what earlier runs left in `path`, and keeps new outcomes there. Failures are kept too:
     /// running them again would hide a test that fails only at times.
-    pub fn kept_in(path: &Path) -> Result<Self> {
+    pub fn kept_in(path: &Path, is_current: impl Fn(&Outcome) -> bool) -> Result<Self> {
         let file = File::options().create(true).read(true).append(true).open(path);
         let mut file = file.with_context(|| format!("opening {}", path.display()))?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
         // A run that was killed may have left half a line.
         let lines = bytes.split(|&byte| byte == b'\n');
-        let outcomes = lines.filter_map(|line| serde_json::from_slice(line).ok()).collect();
-        Ok(Self { outcomes, file: Some(file) })
+        let outcomes = lines.filter_map(|line| serde_json::from_slice(line).ok());
+        Ok(Self { outcomes: outcomes.filter(is_current).collect(), file: Some(file) })
     }
 
     pub fn find(&self, scenario: &str, node: &str) -> Option<&Outcome> {
@@ -82,27 +84,32 @@ mod tests {
         Outcome {
             scenario: scenario.into(),
             node: node.into(),
+            inputs: "this build".into(),
             verdict,
             lines: vec!["a\nb".into()],
         }
     }
 
     #[test]
-    fn a_later_run_finds_each_whole_outcome() {
+    fn a_later_run_finds_each_whole_outcome_of_its_own_build() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("results");
+        let open = || Results::kept_in(&path, |outcome| outcome.inputs == "this build");
         let (failed, passed) =
             (outcome("a", "v1", Verdict::Failed), outcome("b", "v1", Verdict::Passed));
-        Results::kept_in(&path).unwrap().add(failed.clone()).unwrap();
+        open().unwrap().add(failed.clone()).unwrap();
         File::options()
             .append(true)
             .open(&path)
             .unwrap()
             .write_all(b"\n{\"scenario\":\"c\xc3")
             .unwrap();
-        Results::kept_in(&path).unwrap().add(passed.clone()).unwrap();
+        open().unwrap().add(passed.clone()).unwrap();
+        let stale =
+            Outcome { inputs: "another build".into(), ..outcome("a", "v1", Verdict::Passed) };
+        open().unwrap().add(stale).unwrap();
 
-        let results = Results::kept_in(&path).unwrap();
+        let results = open().unwrap();
         assert_eq!(results.outcomes, [failed, passed]);
         assert_eq!(results.find("a", "v2"), None);
     }

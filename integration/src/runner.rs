@@ -1,6 +1,6 @@
 //! Runs scenarios on their nodes, with each shim, and reports the outcomes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -15,6 +15,7 @@ use crate::nodes::Node;
 use crate::product::{Product, ProductSource};
 use crate::results::{Outcome, Results};
 use crate::scenario::{Kind, Scenario, Skip};
+use crate::scenarios;
 use crate::selection::{Case, Selection};
 use crate::trial::{Setup, Trial};
 use crate::verdict::{self, Verdict};
@@ -31,7 +32,7 @@ pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
             let mut nodes = cases.iter().map(|case| case.1).filter(|node| seen.insert(node.name));
             let _ = nodes.try_for_each(|node| Ingredients::gather(node).map(drop));
         });
-        run_cases(&cases, selection, &source.load()?)
+        run_cases(&cases, selection, source)
     })?;
     let names = |(scenario, node): &Case| (scenario.name, node.name);
     println!("\n{}", results.table(all.iter().map(names)));
@@ -45,17 +46,28 @@ pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
     Ok(failed.is_empty())
 }
 
-/// Outcomes count only for the same programs and the same scenarios, which are part of this program.
-fn earlier_results(selection: &Selection, product: &Product) -> Result<Results> {
-    let build = (&product.fingerprint, fs::read("/proc/self/exe")?, selection.conditions());
-    let path = cache::root()?.join(format!("results-{}.jsonl", cache::fingerprint(build)));
-    eprintln!("lab: outcomes are kept in {}; remove it to start afresh", path.display());
-    Results::kept_in(&path)
+/// The fingerprint of each scenario's inputs: the build, the options, and the scenario's own file.
+/// The rest of the lab is left out, so that correcting one scenario does not undo hours of others.
+fn inputs_by_scenario(
+    selection: &Selection,
+    build_id: &str,
+) -> Result<HashMap<&'static str, String>> {
+    let inputs = |scenario: &Scenario| {
+        let text = fs::read(cache::source_dir().join("..").join(scenario.file))?;
+        Ok((scenario.name, cache::fingerprint((build_id, selection.conditions(), text))))
+    };
+    scenarios::all().map(inputs).collect()
 }
 
-fn run_cases(cases: &[Case], selection: &Selection, product: &Product) -> Result<Results> {
-    let mut results =
-        if selection.resume { earlier_results(selection, product)? } else { Results::default() };
+fn run_cases(cases: &[Case], selection: &Selection, source: &ProductSource) -> Result<Results> {
+    let product = &source.load()?;
+    let (mut results, mut inputs) = Default::default();
+    if selection.resume {
+        let path = selection.outcomes.clone().unwrap_or(cache::root()?.join("outcomes.jsonl"));
+        eprintln!("lab: outcomes are kept in {}; remove it to start afresh", path.display());
+        inputs = inputs_by_scenario(selection, &source.build_id(product)?)?;
+        results = Results::kept_in(&path, |it| inputs.get(&*it.scenario) == Some(&it.inputs))?;
+    }
     let held = selection.hold.then(|| Machine::acquire("a whole run")).transpose()?;
     for &(scenario, node) in cases {
         let title = format!("{} on {}", scenario.name, node.name);
@@ -82,8 +94,14 @@ fn run_cases(cases: &[Case], selection: &Selection, product: &Product) -> Result
             let plan = TrialPlan { scenario, node, setup, selection, product, held: held.as_ref() };
             verdict = verdict.max(plan.run_trial(&title, &mut lines));
         }
-        let outcome =
-            Outcome { scenario: scenario.name.into(), node: node.name.into(), verdict, lines };
+        let inputs = inputs.get(scenario.name).cloned().unwrap_or_default();
+        let outcome = Outcome {
+            scenario: scenario.name.into(),
+            node: node.name.into(),
+            inputs,
+            verdict,
+            lines,
+        };
         print(&outcome);
         results.add(outcome)?;
     }

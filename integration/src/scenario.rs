@@ -1,6 +1,7 @@
 //! What a scenario is, and where it runs.
 
 use std::fmt;
+use std::panic::Location;
 
 use anyhow::Result;
 
@@ -19,6 +20,8 @@ pub enum Kind {
 
 pub struct Scenario {
     pub name: &'static str,
+    /// The file that defines it, from the root of the checkout.
+    pub file: &'static str,
     pub kind: Kind,
     pub run: fn(&Trial) -> Result<()>,
     pub nodes: &'static [&'static str],
@@ -32,9 +35,11 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    #[track_caller]
     pub const fn fault(name: &'static str, run: fn(&Trial) -> Result<()>) -> Self {
         Self {
             name,
+            file: Location::caller().file(),
             kind: Kind::Fault,
             run,
             nodes: &[],
@@ -46,10 +51,12 @@ impl Scenario {
         }
     }
 
+    #[track_caller]
     pub const fn regression(name: &'static str, run: fn(&Trial) -> Result<()>) -> Self {
         Self { kind: Kind::Regression, ..Self::fault(name, run) }
     }
 
+    #[track_caller]
     pub const fn single(name: &'static str, run: fn(&Trial) -> Result<()>) -> Self {
         Self { kind: Kind::Single, ..Self::fault(name, run) }
     }

@@ -1,5 +1,6 @@
 //! Which scenarios a run takes, on which nodes and with which shims.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
@@ -31,6 +32,9 @@ pub struct Selection {
     /// Keep each outcome, and run only what has none yet for this build
     #[arg(long, conflicts_with = "keep")]
     pub resume: bool,
+    /// Keep the outcomes in this file, which another machine can go on with [default: in the cache]
+    #[arg(long, value_name = "FILE", requires = "resume")]
+    pub outcomes: Option<PathBuf>,
     /// Use the guest as it was left, not a fresh one for each trial
     #[arg(long)]
     pub keep: bool,
