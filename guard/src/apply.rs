@@ -196,8 +196,8 @@ impl<'a> Transaction<'a> {
         limits: &[&Limit],
     ) -> Result<Vec<PreservedCgroup>, UnitError> {
         let (host, Observation { cgroup: owned, snapshot, .. }) = (self.host, self.target);
-        let default_tasks_max = manager.default_tasks_max().await.map_err(UnitError::Failed)?;
-        let saved = saved.clone().with_defaults(name, Some(default_tasks_max));
+        let defaults = manager.defaults().await.map_err(UnitError::Failed)?;
+        let saved = saved.clone().with_defaults(name, defaults);
         let in_memory = snapshot.loaded.as_ref().unwrap_or(&saved).with(properties);
         let units = [saved.clone(), saved.with(properties), in_memory];
 
@@ -209,10 +209,7 @@ impl<'a> Transaction<'a> {
         limit::overlay(&mut files, limits.iter().filter(|_| !owned.nested).copied().cloned());
         let files = neighbours::files_at_risk(host, node, &cgroup, &files, &units)?;
         let own = PreservedCgroup::new(host, &cgroup, Some(name), files)?;
-        Ok([own]
-            .into_iter()
-            .chain(neighbours::at_risk(host, node, &cgroup, default_tasks_max)?)
-            .collect())
+        Ok([own].into_iter().chain(neighbours::at_risk(host, node, &cgroup, defaults)?).collect())
     }
 }
 

@@ -22,7 +22,8 @@ use crate::ownership::{OwnedCgroup, cgroup_of};
 /// Parts of the names of runtimes that run a container inside a kernel of their own. The process
 /// that containerd knows is then the sandbox's, and its cgroup is not the container's.
 const SANDBOXED_RUNTIMES: [&str; 4] = ["runsc", "gvisor", "kata", "firecracker"];
-const DEFAULT_RUNTIME_ROOT: &str = "/run/containerd/runc";
+/// Where a runtime keeps its state, unless the handler has the option `Root`.
+pub const DEFAULT_RUNTIME_ROOT: &str = "/run/containerd/runc";
 
 /// A container as containerd describes it.
 #[derive(Clone, Debug)]

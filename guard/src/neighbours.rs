@@ -13,7 +13,7 @@ use cgward_policy::path::slice_of;
 use cgward_policy::rules::memory_shrink;
 use cgward_policy::side_effects::Preserved;
 use cgward_policy::table::Role;
-use cgward_policy::unit::Unit;
+use cgward_policy::unit::{Defaults, Unit};
 use serde::{Deserialize, Serialize};
 
 use crate::apply::UnitError;
@@ -76,14 +76,14 @@ pub fn at_risk(
     host: &dyn Host,
     node: &Node,
     own: &Cgroup,
-    default_tasks_max: u64,
+    defaults: Defaults,
 ) -> Result<Vec<PreservedCgroup>, UnitError> {
     let units = UnitFiles::under(host, Path::new("/"));
     let mut preserved = Vec::new();
     for path in family_of(host, own).map_err(UnitError::NeighboursUnknown)? {
         let name = slice_of(&path);
         let cgroup = host.mounts().map_err(UnitError::NeighboursUnknown)?.cgroup(&path);
-        let unit = units.load(name).map(|unit| unit.with_defaults(name, Some(default_tasks_max)));
+        let unit = units.load(name).map(|unit| unit.with_defaults(name, defaults));
         match unit
             .map_err(UnitError::from)
             .and_then(|unit| of_unit(host, node, &cgroup, name, unit))

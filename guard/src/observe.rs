@@ -17,7 +17,7 @@ use cgward_policy::node::{Node, Systemd};
 use cgward_policy::path::{Location, slice_of};
 use cgward_policy::snapshot::CgroupSnapshot;
 use cgward_policy::table::Role;
-use cgward_policy::unit::{Rewrite, Unit};
+use cgward_policy::unit::{Defaults, Rewrite, Unit};
 use cgward_policy::value::Value;
 use cgward_policy::wanted::Wanted;
 
@@ -51,7 +51,7 @@ pub struct Observer<'a> {
     pub(crate) node: Node,
     units: UnitFiles<'a>,
     manager: Option<Arc<dyn UnitManager>>,
-    default_tasks_max: Option<u64>,
+    defaults: Defaults,
     /// The ancestors' units by name, and their limits by path and file.
     slices: Memo<String, Unit>,
     ancestors: Memo<(String, String), Value>,
@@ -63,7 +63,7 @@ impl<'a> Observer<'a> {
         if observer.node.systemd != Systemd::Absent
             && let Ok(manager) = host.connect_to_systemd().await
         {
-            observer.default_tasks_max = manager.default_tasks_max().await.ok();
+            observer.defaults = manager.defaults().await.unwrap_or_default();
             observer.manager = Some(manager.into());
         }
         Ok(observer)
@@ -73,7 +73,7 @@ impl<'a> Observer<'a> {
     pub fn without_bus(host: &'a dyn Host, node: Node) -> Self {
         let units = UnitFiles::under(host, Path::new("/"));
         let (slices, ancestors) = (Memo::off(), Memo::off());
-        Self { host, node, units, manager: None, default_tasks_max: None, slices, ancestors }
+        Self { host, node, units, manager: None, defaults: Defaults::default(), slices, ancestors }
     }
 
     /// For one pass over many cgroups: it reads what they have in common only once. A repair
@@ -100,11 +100,10 @@ impl<'a> Observer<'a> {
             taken: self.host.now(),
         };
         let Observation { wanted, snapshot, gaps, .. } = &mut observation;
-        (snapshot.nested, snapshot.default_tasks_max) = (owned.nested, self.default_tasks_max);
+        (snapshot.nested, snapshot.default_tasks_max) = (owned.nested, self.defaults.tasks_max);
         self.read_files(&owned.cgroup, &wanted.limits, snapshot);
         let Some(name) = &owned.unit else { return observation };
-        let saved =
-            self.units.load(name).map(|unit| unit.with_defaults(name, self.default_tasks_max));
+        let saved = self.units.load(name).map(|unit| unit.with_defaults(name, self.defaults));
         snapshot.saved = or_gap(gaps, "its unit's files", saved);
         if let Some(unit) = &snapshot.saved {
             let devices = unlisted_devices(self.host, &owned.cgroup, unit);

@@ -10,7 +10,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use cgward_policy::devices::{DeviceNames, Grant};
 use cgward_policy::node::Node;
-use cgward_policy::unit::{Property, Unit};
+use cgward_policy::unit::{Defaults, Property, Unit};
 
 use crate::cgroup::Mounts;
 use crate::files::Files;
@@ -72,7 +72,7 @@ pub trait UnitManager: Send + Sync {
     /// What systemd has in memory, which may not be what the unit's files say.
     async fn loaded_unit(&self, name: &str) -> io::Result<Unit>;
 
-    async fn default_tasks_max(&self) -> io::Result<u64>;
+    async fn defaults(&self) -> io::Result<Defaults>;
 
     /// Sets properties, and adds `DeviceAllow=` entries. systemd then rewrites all of the unit's
     /// cgroup files, and queues the same for other units that it has not realized since a reload.

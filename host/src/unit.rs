@@ -4,7 +4,7 @@ use std::io;
 
 use async_trait::async_trait;
 use cgward_policy::cpu_list::CpuList;
-use cgward_policy::unit::{Property, Setting, Unit};
+use cgward_policy::unit::{Defaults, Property, Setting, Unit};
 use cgward_policy::unit_file;
 use zbus::zvariant::Value;
 
@@ -30,8 +30,11 @@ impl UnitManager for Bus {
         Ok(Unit { settings, disabled, ..Unit::default() })
     }
 
-    async fn default_tasks_max(&self) -> io::Result<u64> {
-        Ok(self.property(MANAGER, "DefaultTasksMax").await?)
+    async fn defaults(&self) -> io::Result<Defaults> {
+        let tasks_max = Some(self.property(MANAGER, "DefaultTasksMax").await?);
+        // Only a recent systemd has this setting.
+        let writeback = self.property(MANAGER, "DefaultMemoryZSwapWriteback").await;
+        Ok(Defaults { tasks_max, disables_zswap_writeback: matches!(writeback, Ok(false)) })
     }
 
     async fn set_unit_properties(

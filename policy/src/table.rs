@@ -107,7 +107,7 @@ pub enum Sent {
 pub const V1_QUOTA: &str = "cpu.cfs_quota_us";
 pub const V1_PERIOD: &str = "cpu.cfs_period_us";
 pub const QUOTA_PROPERTY: &str = "CPUQuotaPerSecUSec";
-/// The one property whose default is the manager's own setting, `DefaultTasksMax`.
+/// Its default is the manager's own setting, `DefaultTasksMax`.
 pub const TASKS_PROPERTY: &str = "TasksMax";
 pub const OOM_POLICY: &str = "OOMPolicy";
 pub const ZSWAP_WRITEBACK: &str = "MemoryZSwapWriteback";

@@ -7,7 +7,7 @@ use crate::bandwidth::{Bandwidth, PERIOD_SINCE};
 use crate::cpu_list::CpuList;
 use crate::limit::Limit;
 use crate::node::Node;
-use crate::table::{Reload, Role, TASKS_PROPERTY};
+use crate::table::{Reload, Role, TASKS_PROPERTY, ZSWAP_WRITEBACK};
 use crate::value::{DEFAULT_ENTRY, Format, MAX, Value};
 
 pub const QUOTA_PERIOD: &str = "CPUQuotaPeriodUSec";
@@ -34,6 +34,14 @@ pub struct Unit {
     pub device_allow: Vec<(String, String)>,
     /// Each controller in `DisableControllers=`, with the file that names it.
     pub disabled: Vec<(String, String)>,
+}
+
+/// The manager's settings for a unit whose own files do not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Defaults {
+    /// `None` if it is unknown.
+    pub tasks_max: Option<u64>,
+    pub disables_zswap_writeback: bool,
 }
 
 /// What systemd writes to a file when it realizes the unit.
@@ -129,12 +137,14 @@ impl Unit {
         helps.then_some(properties)
     }
 
-    /// Fills in the manager's `DefaultTasksMax`, which applies to every unit but a slice.
+    /// Fills in the manager's defaults. That for tasks applies to every unit but a slice.
     #[must_use]
-    pub fn with_defaults(mut self, name: &str, default_tasks_max: Option<u64>) -> Self {
-        if let Some(default) = if name.ends_with(".slice") { Some(MAX) } else { default_tasks_max }
-        {
-            self.settings.entry(TASKS_PROPERTY).or_insert(Setting::Number(default));
+    pub fn with_defaults(mut self, name: &str, defaults: Defaults) -> Self {
+        if let Some(tasks) = if name.ends_with(".slice") { Some(MAX) } else { defaults.tasks_max } {
+            self.settings.entry(TASKS_PROPERTY).or_insert(Setting::Number(tasks));
+        }
+        if defaults.disables_zswap_writeback {
+            self.settings.entry(ZSWAP_WRITEBACK).or_insert(Setting::Number(0));
         }
         self
     }

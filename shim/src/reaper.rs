@@ -19,6 +19,9 @@ use tokio::sync::oneshot;
 
 use crate::sync::lock;
 
+/// The exit status of a process that SIGKILL ended, or of a shell whose child it ended.
+pub const KILLED: u32 = 128 + libc::SIGKILL.cast_unsigned();
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     /// The exit code, or 128 plus the fatal signal.

@@ -14,7 +14,7 @@ use cgward_host::record::Event;
 use cgward_host::{Claim, Host, Task, UnitManager, Watcher};
 use cgward_policy::devices::{DeviceNames, Grant, parse_list};
 use cgward_policy::node::{Node, Systemd};
-use cgward_policy::unit::{Property, Setting, Unit};
+use cgward_policy::unit::{Defaults, Property, Setting, Unit};
 
 use crate::faults::Operation;
 use crate::kernel::{Knob, parent};
@@ -327,8 +327,9 @@ impl UnitManager for SimHost {
         })
     }
 
-    async fn default_tasks_max(&self) -> io::Result<u64> {
-        self.call(|world| Some(world.systemd.default_tasks_max))
+    async fn defaults(&self) -> io::Result<Defaults> {
+        let tasks_max = Some(self.call(|world| Some(world.systemd.default_tasks_max))?);
+        Ok(Defaults { tasks_max, ..Defaults::default() })
     }
 
     async fn set_unit_properties(

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
 use cgward_node::Node;
-use cgward_node::containerd::Handlers;
+use cgward_node::containerd::{Handlers, OUR_SHIM};
 use cgward_node::live::ApiError;
 use cgward_node::version::Version;
 use cgward_policy::finding::{Finding, Status};
@@ -46,9 +46,7 @@ pub async fn judge(node: &Node, findings: &[Finding], name: &str) -> Handler {
     }
     // A truncated file, or one for another architecture, is still marked executable, so run it.
     match node.programs.get(&loaded.shim()) {
-        Some(Some(shim)) if Version::ask(shim, super::shims::NAME).await.is_some() => {
-            Handler::Works
-        }
+        Some(Some(shim)) if Version::ask(shim, OUR_SHIM).await.is_some() => Handler::Works,
         _ => Handler::DoesNotWork,
     }
 }

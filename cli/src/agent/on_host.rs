@@ -10,6 +10,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
+use cgward_node::containerd::OUR_SHIM;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -21,7 +22,7 @@ use crate::report::note;
 
 const TOOL: &str = "cgward";
 /// The shim is copied first, so that the tool on the node never finds an older shim beside it.
-const PROGRAMS: [&str; 2] = [shims::NAME, TOOL];
+const PROGRAMS: [&str; 2] = [OUR_SHIM, TOOL];
 const NAMESPACES: [(&str, CloneFlags); 2] =
     [("cgroup", CloneFlags::CLONE_NEWCGROUP), ("mnt", CloneFlags::CLONE_NEWNS)];
 

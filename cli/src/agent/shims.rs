@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 
+use cgward_node::containerd::OUR_SHIM;
 use cgward_node::process::Process;
 use cgward_node::version::Version;
 
-pub const NAME: &str = "containerd-shim-cgward-v2";
-
 pub fn running() -> impl Iterator<Item = Process> {
-    Process::daemons().into_iter().filter(|process| process.name() == NAME)
+    Process::daemons().into_iter().filter(|process| process.name() == OUR_SHIM)
 }
 
 pub async fn by_version() -> BTreeMap<String, u64> {
@@ -20,7 +19,7 @@ pub async fn by_version() -> BTreeMap<String, u64> {
         let Ok(file) = program.metadata().map(|file| (file.dev(), file.ino())) else { continue };
         let version = match versions.get(&file) {
             Some(&known) => known,
-            None => Version::ask(&program, NAME).await,
+            None => Version::ask(&program, OUR_SHIM).await,
         };
         // If the binary gave no version and is gone, its pod has just ended and it is not counted.
         if version.is_some() || program.exists() {

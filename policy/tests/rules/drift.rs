@@ -8,7 +8,7 @@ use cgward_policy::node::Ancestry;
 use cgward_policy::reconcile::{Action, Restrictions, reconcile};
 use cgward_policy::rules::memory_shrink::Usage;
 use cgward_policy::snapshot::{AfterReload, CgroupSnapshot};
-use cgward_policy::unit::Setting;
+use cgward_policy::unit::{Defaults, Setting};
 use cgward_policy::wanted::{Wanted, recorded_resources};
 use serde_json::{Value, json};
 
@@ -26,7 +26,11 @@ impl Case {
     fn new(version: CgroupVersion, asked: Files, kernel: Files, unit_files: Files) -> Self {
         let bench = Bench::new(version, 252);
         let mut snapshot = CgroupSnapshot::of_files(bench.node, limits(&bench, kernel));
-        snapshot.saved = Some(unit(unit_files).with_defaults("a.scope", Some(4000)));
+        snapshot.saved =
+            Some(unit(unit_files).with_defaults(
+                "a.scope",
+                Defaults { tasks_max: Some(4000), ..Defaults::default() },
+            ));
         snapshot.default_tasks_max = Some(4000);
         Self { wanted: Wanted { limits: limits(&bench, asked), ..Wanted::default() }, snapshot }
     }

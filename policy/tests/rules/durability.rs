@@ -2,7 +2,7 @@ use cgward_policy::CgroupVersion::{V1, V2};
 use cgward_policy::devices::{DeviceNames, allowed_by, list, parse_list, revoked};
 use cgward_policy::limit::Limit;
 use cgward_policy::rules::durability::{UnitChanges, overridden, unit_changes};
-use cgward_policy::unit::{Property, Rewrite, Setting, Unit};
+use cgward_policy::unit::{Defaults, Property, Rewrite, Setting, Unit};
 use serde_json::json;
 
 use crate::{Bench, assert_refused, cpu};
@@ -135,6 +135,19 @@ fn a_unit_keeps_a_file_that_its_own_switch_holds() {
         let keeps = |setting| unit(&[("50-x.conf", setting)]).keeps(limit, &bench.node);
         assert_eq!([holds, does_not, ""].map(keeps), [true, false, false], "{file}");
     }
+}
+
+#[test]
+fn the_managers_default_decides_zswap_writeback_unless_the_unit_does() {
+    let bench = Bench::new(V2, 262);
+    let disabled = &limits(&bench, &[("memory.zswap.writeback", "0")])[0];
+    let defaults = Defaults { disables_zswap_writeback: true, ..Defaults::default() };
+    let keeps = |setting| {
+        unit(&[("50-x.conf", setting)])
+            .with_defaults("a.scope", defaults)
+            .keeps(disabled, &bench.node)
+    };
+    assert_eq!(["", "MemoryZSwapWriteback=yes"].map(keeps), [true, false]);
 }
 
 #[test]

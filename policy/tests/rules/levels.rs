@@ -7,6 +7,7 @@ use cgward_policy::expected::Expectation::{
 };
 use cgward_policy::expected::Expected;
 use cgward_policy::snapshot::CgroupSnapshot;
+use cgward_policy::unit::Defaults;
 
 use crate::Bench;
 use crate::durability::{limits, unit};
@@ -16,7 +17,8 @@ fn found(expected: &Expected, file: (&str, &str), setting: Option<&str>) -> Stri
     let bench = Bench::new(V2, 252);
     let mut snapshot = CgroupSnapshot::of_files(bench.node, limits(&bench, &[file]));
     let files = |setting| unit(&[("50-a.conf", setting)]);
-    snapshot.saved = setting.map(|setting| files(setting).with_defaults("a.slice", None));
+    snapshot.saved =
+        setting.map(|setting| files(setting).with_defaults("a.slice", Defaults::default()));
     let wanted = expected.wanted(&snapshot);
     let row = compare(&wanted, &snapshot).remove(0);
     let problem = row.problem.map_or("holds".to_owned(), |problem| format!("{problem:?}"));

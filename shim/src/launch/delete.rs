@@ -12,12 +12,12 @@ use super::{block_on, reply, socket};
 use crate::bundle::{Bundle, read_pid};
 use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
+use crate::reaper::KILLED;
 use crate::runtime::Runtime;
 use crate::{logging, rootfs};
 
 /// containerd kills this command after five seconds, unless it is configured to wait longer.
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(60);
-const KILLED: u32 = 128 + libc::SIGKILL as u32;
 
 pub fn run(flags: &Flags) -> Result<()> {
     logging::init(flags.debug);

@@ -13,10 +13,7 @@ use cgward_policy::oom::{Kill, OomScope};
 use super::Report;
 use super::attribution::{Attribution, ContainerKills};
 use super::counter::{self, Notifier};
-use crate::reaper::Exit;
-
-/// The exit status of a process that SIGKILL ended, or of a shell whose child it ended.
-const KILLED: u32 = 128 + libc::SIGKILL.cast_unsigned();
+use crate::reaper::{Exit, KILLED};
 
 pub struct WatchedContainer {
     cgroup: Cgroup,

@@ -8,6 +8,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cgward_guard::container::DEFAULT_RUNTIME_ROOT;
 use containerd_shim_protos::shim::oci::CheckpointOptions;
 use protobuf::UnknownValueRef;
 
@@ -18,8 +19,6 @@ use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
 use crate::options::Options;
 use crate::stdio::ProcessEnds;
-
-const DEFAULT_ROOT: &str = "/run/containerd/runc";
 
 /// The runtime, as it applies to one container.
 pub(crate) struct Runtime {
@@ -47,7 +46,7 @@ pub(crate) struct Checkpoint {
 impl Runtime {
     pub fn new(options: &Options, namespace: &str, id: &str, bundle: &Bundle) -> Self {
         let binary = binary::path_from(options);
-        let root = if options.root.is_empty() { DEFAULT_ROOT } else { &options.root };
+        let root = if options.root.is_empty() { DEFAULT_RUNTIME_ROOT } else { &options.root };
         Self {
             is_runc_or_crun: binary::is_runc_or_crun(binary),
             binary: binary.into(),

@@ -20,6 +20,7 @@ pub const SCENARIOS: &[Scenario] = &[
         "v2-252",
         "containerd-2.4",
     ]),
+    Scenario::single("drift/managers-default", managers_default).long_on(&["forky"]),
     Scenario::single("drift/placement", placement).long_on(&["v2", "v1"]),
     Scenario::single("drift/fix-keeps-memory-in-use", fix_keeps_memory_in_use).long_on(&["v2"]),
 ];
@@ -113,6 +114,20 @@ fn prediction(t: &Trial) -> Result<()> {
         "only {ids:?}"
     );
     ensure_eq("what the shake changed", shaken(t, &pods, &apps)?, predicted)
+}
+
+/// A value that systemd gives every unit is no drift, although no unit's files have it.
+fn managers_default(t: &Trial) -> Result<()> {
+    const FILE: &str = "memory.zswap.writeback";
+    t.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultMemoryZSwapWriteback=no\n")?;
+    t.sh("systemctl daemon-reload")?;
+    let pod = t.pod().shim(Shim::Stock).run()?;
+    let app = pod.container().memory(64 * MIB).run()?;
+    pod.shake()?;
+    ensure_eq(FILE, app.cgroup()?.read(FILE)?.as_str(), "0")?;
+    let report = t.cgward("drift")?;
+    let alarms: Vec<_> = report.findings().iter().filter(|it| it["resource"] == FILE).collect();
+    ensure_eq("drift's findings on that file", alarms, vec![])
 }
 
 fn after_fix(t: &Trial) -> Result<()> {
