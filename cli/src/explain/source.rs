@@ -4,8 +4,9 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::Result;
+use cgward_guard::container::RuntimeOptions;
 use cgward_host::bundle_state::BundleState;
-use cgward_host::files::{LiveFiles, read_limited};
+use cgward_host::files::LiveFiles;
 use cgward_policy::Driver;
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 
@@ -70,13 +71,9 @@ fn in_bundle(bundle: Option<&Path>, spec: impl FnOnce() -> Result<Spec>) -> Resu
 
 /// The driver in the `options.json` that the stock shim leaves in a bundle.
 fn driver_in_options(bundle: &Path) -> Option<Driver> {
-    #[derive(serde::Deserialize)]
-    struct Options {
-        systemd_cgroup: Option<bool>,
-    }
-    let bytes = read_limited(&bundle.join("options.json"), MAX_SPEC_BYTES).ok()?;
-    let options: Options = serde_json::from_slice(&bytes).ok()?;
-    Some(Driver::from_systemd_cgroup(options.systemd_cgroup == Some(true)))
+    let options = RuntimeOptions::of_bundle(&LiveFiles, bundle).ok();
+    let options = options.filter(|_| bundle.join("options.json").exists())?;
+    Some(Driver::from_systemd_cgroup(options.systemd_cgroup))
 }
 
 fn read_spec(path: &Path) -> Result<Spec> {
@@ -88,7 +85,7 @@ fn read_spec(path: &Path) -> Result<Spec> {
     };
     let mut bytes = Vec::new();
     let limit = MAX_SPEC_BYTES as u64 + 1;
-    // `read_limited` would not wait for a pipe, such as the one from `<(ctr oci spec)`.
+    // `files::read_limited` would not wait for a pipe, such as the one from `<(ctr oci spec)`.
     let read = match path == Path::new("-") {
         true => std::io::stdin().take(limit).read_to_end(&mut bytes),
         false => {
