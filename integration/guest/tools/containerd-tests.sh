@@ -39,18 +39,6 @@ ln -s /usr/bin/containerd /usr/bin/containerd-shim-runc-v2 .
 swapon /swap
 mkdir /var/lib/containerd-test
 
-echo '127.0.0.1 ghcr.io registry.k8s.io' >>/etc/hosts
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=ghcr.io \
-    -addext subjectAltName=DNS:ghcr.io,DNS:registry.k8s.io -keyout registry.key -out /etc/ssl/certs/registry.pem 2>/dev/null
-cat >registry.yml <<YAML
-version: 0.1
-storage: {filesystem: {rootdirectory: /var/lib/lab-registry}}
-http:
-  addr: 127.0.0.1:443
-  tls: {certificate: /etc/ssl/certs/registry.pem, key: $PWD/registry.key}
-YAML
-systemd-run --quiet --unit lab-registry docker-registry serve "$PWD/registry.yml"
-
 cat >/etc/containerd/config.toml <<'TOML'
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -61,7 +49,5 @@ version = 2
 TOML
 mkdir -p /opt/cni
 ln -s /usr/lib/cni /opt/cni/bin
-systemctl restart containerd
-
-until ss -Hltn 'sport = :443' | grep -q .; do sleep 1; done
-for image in $pulled $pauses; do ctr -n k8s.io images push --local "$image" >/dev/null; done
+# shellcheck disable=SC2086 # one name for each word
+lab-serve-images $pulled $pauses

@@ -43,8 +43,18 @@ printf '%s\n' default-user:x:1000: group-defined-in-image:x:50000:default-user >
 
 e2e=registry.k8s.io/e2e-test-images
 staging=gcr.io/k8s-staging-cri-tools
+volumes="$staging/test-image-predefined-group:latest $staging/test-image-tag:test"
 path='"Env":["PATH=/bin"]'
-lab-import-image . "{$path,\"Cmd\":[\"sh\"]}" $e2e/busybox:1.29-2 $staging/test-image-predefined-group:latest
+# shellcheck disable=SC2086 # one name for each word
+lab-import-image . "{$path,\"Cmd\":[\"sh\"]}" $e2e/busybox:1.29-2 $volumes
 lab-import-image . "{$path,\"Cmd\":[\"serve\",\"80\",\"master process\"]}" $e2e/nginx:1.14-2 $e2e/httpd:2.4.39-4
 lab-import-image . "{$path,\"Cmd\":[\"serve\",\"12003\"]}" $staging/hostnet-nginx-amd64:latest
 lab-import-image . "{$path,\"Cmd\":[\"dash\",\"-p\",\"/bin/effective-uid\"]}" $e2e/nonewprivs:1.3
+
+# The specs of image volumes, which only the newest critest has, pull their images.
+# shellcheck disable=SC2086 # one name for each word
+if command -v docker-registry >/dev/null; then lab-serve-images $volumes; fi
+
+# The AppArmor specs load their profiles through sudo, and already run as root.
+printf '#!/bin/sh\nexec "$@"\n' >/usr/local/bin/sudo
+chmod +x /usr/local/bin/sudo

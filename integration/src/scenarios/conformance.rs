@@ -49,6 +49,16 @@ const fn newest(scenario: Scenario) -> Scenario {
     scenario.needs(CRITEST).long_on(&["containerd-2.4", "containerd-2.0"])
 }
 
+/// Runs a script that imports a suite's images, and that may serve some with `lab-serve-images`.
+pub fn import_images(t: &Trial, script: &str) -> Result<()> {
+    t.write_program(
+        "/usr/local/bin/lab-serve-images",
+        include_str!("../../guest/tools/registry.sh"),
+    )?;
+    t.sh(script)?;
+    t.wait_for_containerd()
+}
+
 fn rest(t: &Trial) -> Result<()> {
     match t.node.name {
         "v1" => critest(t, ".", &[CONTAINERS, SECURITY, UNKNOWN_IDS]),
@@ -63,7 +73,7 @@ fn unknown_ids(t: &Trial) -> Result<()> {
 }
 
 fn critest(t: &Trial, focus: &str, skipped: &[&str]) -> Result<()> {
-    t.sh(include_str!("../../guest/tools/critest-images.sh"))?;
+    import_images(t, include_str!("../../guest/tools/critest-images.sh"))?;
     if t.shim == Shim::Cgward {
         // No spec can then pass by way of the default handler.
         t.sh("chmod -x /usr/bin/containerd-shim-runc-v2")?;

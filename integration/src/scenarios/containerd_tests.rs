@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::conformance::import_images;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -40,7 +41,7 @@ const CRI: Suite = Suite {
 };
 
 fn run(t: &Trial, suite: &Suite) -> Result<()> {
-    t.sh(include_str!("../../guest/tools/containerd-tests.sh"))?;
+    import_images(t, include_str!("../../guest/tools/containerd-tests.sh"))?;
     if !t.is_stock() {
         // Some tests name the stock shim, or start a containerd of their own. With cgward in its
         // place, these test cgward too, and none can pass by way of the stock shim.
