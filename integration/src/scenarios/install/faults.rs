@@ -35,12 +35,12 @@ fn rollback(t: &Trial) -> Result<()> {
 fn guards(t: &Trial) -> Result<()> {
     let containerd = containerd_pid(t)?;
     // Our own reader does not know this key's type. containerd does.
-    t.sh(format!("sed -i '1a oom_score = \"low\"' {CONFIG}"))?;
+    t.sh(format!("sed -i '1a debug.uid = \"root\"' {CONFIG}"))?;
     let before = files(t)?;
     cgward(t, "install --restart", 1, &["containerd rejects", CONFIG])?;
     ensure_eq("the files", files(t)?, before)?;
 
-    t.sh(format!("sed -i /^oom_score/d {CONFIG}"))?;
+    t.sh(format!("sed -i /^debug.uid/d {CONFIG}"))?;
     let before = files(t)?;
     cgward(t, &format!("install --shim /opt/{SHIM}"), 1, &["is missing"])?;
     cgward(t, "install --restart --dry-run", 0, &["would restart"])?;
