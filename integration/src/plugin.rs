@@ -20,17 +20,22 @@ pub fn set_up_agent(t: &Trial, options: &str) -> Result<()> {
     t.write("/etc/default/cgward-agent", format!("CGWARD_AGENT_OPTIONS={options}\n"))
 }
 
+/// Restarts containerd with NRI, and with this much time for each answer of a plugin.
+pub fn switch_nri_on(t: &Trial, timeout_seconds: u32) -> Result<()> {
+    t.sh(format!(
+        r#"printf '[plugins."io.containerd.nri.v1.nri"]\ndisable = false\nplugin_request_timeout = "{timeout_seconds}s"\n' \
+            >>/etc/containerd/config.toml
+        systemctl restart containerd"#
+    ))?;
+    t.wait_for_containerd()
+}
+
 pub struct Plugin<'t>(pub &'t Trial);
 
 impl Plugin<'_> {
     /// Switches NRI on, and starts the plugin as one that enforces.
     pub fn set_up(&self, timeout_seconds: u32) -> Result<()> {
-        self.0.sh(format!(
-            r#"printf '[plugins."io.containerd.nri.v1.nri"]\ndisable = false\nplugin_request_timeout = "{timeout_seconds}s"\n' \
-                >>/etc/containerd/config.toml
-            systemctl restart containerd"#
-        ))?;
-        self.0.wait_for_containerd()?;
+        switch_nri_on(self.0, timeout_seconds)?;
         self.start(&format!("--nri-enforce --nri-timeout {timeout_seconds}"))
     }
 

@@ -51,9 +51,9 @@ lab-import-image . "{$path,\"Cmd\":[\"serve\",\"80\",\"master process\"]}" $e2e/
 lab-import-image . "{$path,\"Cmd\":[\"serve\",\"12003\"]}" $staging/hostnet-nginx-amd64:latest
 lab-import-image . "{$path,\"Cmd\":[\"dash\",\"-p\",\"/bin/effective-uid\"]}" $e2e/nonewprivs:1.3
 
-# The specs of image volumes, which only the newest critest has, pull their images.
+# The specs of image volumes and of NRI, which only the newest critest has, pull their images.
 # shellcheck disable=SC2086 # one name for each word
-if command -v docker-registry >/dev/null; then lab-serve-images $volumes; fi
+if command -v docker-registry >/dev/null; then lab-serve-images $volumes $e2e/busybox:1.29-2; fi
 
 # The AppArmor specs load their profiles through sudo, and already run as root.
 printf '#!/bin/sh\nexec "$@"\n' >/usr/local/bin/sudo

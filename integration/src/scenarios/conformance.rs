@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::cache::{self, Recipe};
+use crate::plugin::switch_nri_on;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -23,6 +24,7 @@ pub const SCENARIOS: &[Scenario] = &[
     newest(Scenario::regression("conformance/newest/security", |t| {
         critest(t, SECURITY, &[NAMESPACES])
     })),
+    newest(Scenario::regression("conformance/newest/nri", nri)),
     newest(Scenario::regression("conformance/newest/rest", rest)),
     newest(Scenario::single("conformance/newest/oom-killed", |t| critest(t, OOM, &[]))),
 ];
@@ -30,6 +32,7 @@ pub const SCENARIOS: &[Scenario] = &[
 const CONTAINERS: &str = r"\[k8s.io\] Container ";
 const SECURITY: &str = "Security Context";
 const NAMESPACES: &str = "Security Context (NamespaceOption|SeccompProfilePath|UserNamespaces)";
+const NRI: &str = r"\[k8s.io\] NRI ";
 const OOM: &str = "OOMKilled";
 /// containerd 1.6 fails these by itself.
 const UNKNOWN_IDS: &str = "Idempotence Stop.* if not found";
@@ -59,10 +62,17 @@ pub fn import_images(t: &Trial, script: &str) -> Result<()> {
     t.wait_for_containerd()
 }
 
+fn nri(t: &Trial) -> Result<()> {
+    // Two specs keep a plugin from answering for two seconds, which is containerd's default
+    // timeout. They would pass or fail by chance.
+    switch_nri_on(t, 30)?;
+    critest(t, NRI, &[])
+}
+
 fn rest(t: &Trial) -> Result<()> {
     match t.node.name {
-        "v1" => critest(t, ".", &[CONTAINERS, SECURITY, UNKNOWN_IDS]),
-        _ => critest(t, ".", &[CONTAINERS, SECURITY]),
+        "v1" => critest(t, ".", &[CONTAINERS, SECURITY, NRI, UNKNOWN_IDS]),
+        _ => critest(t, ".", &[CONTAINERS, SECURITY, NRI]),
     }
 }
 
@@ -94,7 +104,7 @@ fn failures(
     let script = r#"cd /lab/critest
         ln -f critest critest.test
         ./ginkgo --procs 2 --no-color --json-report report.json --focus "$1" --skip "$2" critest.test -- \
-            -runtime-endpoint unix:///run/containerd/containerd.sock -runtime-handler "$3" >log 2>&1
+            -runtime-endpoint unix:///run/containerd/containerd.sock -runtime-handler "$3" $4 >log 2>&1
         jq -c '[.[].SpecReports[] | select(.LeafNodeType == "It") | {state: .State,
             name: (.ContainerHierarchyTexts + [.LeafNodeText] | join(" ")), why: .Failure.Message}]' \
             report.json || { tail log; exit 1; }"#;
@@ -102,8 +112,11 @@ fn failures(
     // containerd 2 offers user namespaces and recursive read-only mounts only with a newer runc.
     let runtime = if t.node.name == "containerd-2" { Runtime::Runc14 } else { Runtime::Runc };
     let handler = format!("{shim}-systemd-{runtime}");
+    // Only a critest that has these specs knows the flag.
+    let flag = if focus == NRI { "-nri-socket=/var/run/nri/nri.sock" } else { "" };
     let patient = t.with_timeout(Duration::from_secs(1800));
-    let report = patient.capture(script, &[focus, &skipped, &handler], &[])?.success("critest")?;
+    let report =
+        patient.capture(script, &[focus, &skipped, &handler, flag], &[])?.success("critest")?;
     let specs: Vec<Value> = serde_json::from_str(&report)?;
 
     let (mut passed, mut failed) = (0, BTreeMap::new());
