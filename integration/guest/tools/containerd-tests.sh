@@ -47,6 +47,14 @@ version = 2
 [plugins."io.containerd.nri.v1.nri"]
   socket_path = "/var/run/nri-test.sock"
 TOML
+# A test of 2.4 sleeps 12 s and then expects a restarted container. The restart monitor looks every
+# 10 s, which leaves an emulated node too little time. The suite's own containerd reads this file too.
+mkdir -p /etc/containerd/conf.d
+cat >/etc/containerd/conf.d/restart.toml <<'TOML'
+version = 2
+[plugins."io.containerd.internal.v1.restart"]
+  interval = "5s"
+TOML
 mkdir -p /opt/cni
 ln -s /usr/lib/cni /opt/cni/bin
 # shellcheck disable=SC2086 # one name for each word
