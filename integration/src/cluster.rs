@@ -145,8 +145,7 @@ impl<'t> Cluster<'t> {
         for name in ["cgward", "containerd-shim-cgward-v2"] {
             let mut file = fs::File::create(directory.join(name))?;
             let script = r#"exec cat "/lab/product/$1""#;
-            let code =
-                self.trial.stream(script, &[name], io::empty(), &mut file, &mut io::stderr())?;
+            let code = self.trial.stream(script, &[name], None, &mut file, &mut io::stderr())?;
             ensure!(code == 0, "the guest has no {name}");
             file.write_all(mark.as_bytes())?;
         }

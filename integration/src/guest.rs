@@ -73,7 +73,7 @@ impl Guest {
 
     pub fn capture(&self, script: &str, args: &[&str], input: &[u8]) -> Result<Output> {
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        let input = io::Cursor::new(input.to_vec());
+        let input = (!input.is_empty()).then(|| Box::new(io::Cursor::new(input.to_vec())) as _);
         let code = self.stream(script, args, input, &mut stdout, &mut stderr);
         let code = code.with_context(|| format!("running `{script:.200}` in the guest"))?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
@@ -85,16 +85,21 @@ impl Guest {
         &self,
         script: &str,
         args: &[&str],
-        mut input: impl Read + Send + 'static,
+        input: Option<Box<dyn Read + Send>>,
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<i32> {
+        // QEMU's network drops a half-closed connection after ten minutes of silence, so a script
+        // without input does not learn of that from the connection.
+        let script = if input.is_some() { script } else { &format!("exec </dev/null; {script}") };
         let mut connection = self.request(&[&["run", script], args].concat())?;
-        let mut writer = connection.try_clone()?;
-        thread::spawn(move || {
-            let _ = io::copy(&mut input, &mut writer);
-            writer.shutdown(Shutdown::Write)
-        });
+        if let Some(mut input) = input {
+            let mut writer = connection.try_clone()?;
+            thread::spawn(move || {
+                let _ = io::copy(&mut input, &mut writer);
+                writer.shutdown(Shutdown::Write)
+            });
+        }
         loop {
             match self.read_frame(&mut connection)? {
                 (b'o', data) => stdout.write_all(&data).and_then(|()| stdout.flush())?,

@@ -111,7 +111,13 @@ fn shell(node: &str, command: &str, fresh: bool, source: &ProductSource) -> Resu
 }
 
 fn attach(guest: &Guest, script: &str) -> Result<u8> {
-    Ok(guest.stream(script, &[], io::stdin(), &mut io::stdout(), &mut io::stderr())? as u8)
+    Ok(guest.stream(
+        script,
+        &[],
+        Some(Box::new(io::stdin())),
+        &mut io::stdout(),
+        &mut io::stderr(),
+    )? as u8)
 }
 
 fn interactive(guest: &Guest) -> Result<u8> {

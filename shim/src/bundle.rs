@@ -6,9 +6,24 @@ use std::path::{Path, PathBuf};
 
 use cgward_host::files::{Persistence, read_limited, write_atomic};
 use cgward_policy::spec::MAX_SPEC_BYTES;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
 
 use crate::error::{Context, Error, Result};
 use crate::options::{self, Options};
+
+const EXIT_SIZE_LIMIT: usize = 1024;
+
+/// How a container's init ended.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SavedExit {
+    #[serde(with = "time::serde::rfc3339")]
+    pub timestamp: OffsetDateTime,
+    pub pid: u32,
+    pub status: u32,
+}
 
 #[derive(Clone, Debug)]
 pub struct Bundle(PathBuf);
@@ -48,11 +63,17 @@ impl Bundle {
 
     /// `None` means that create never got as far as the runtime.
     pub fn load_options(&self) -> Result<Option<Options>> {
-        match read_limited(&self.file("options.json"), options::SIZE_LIMIT) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => serde_json::from_slice(&read.context("read options.json")?)
-                .context("parse options.json"),
-        }
+        self.load_json("options.json", options::SIZE_LIMIT)
+    }
+
+    /// Saves the exit, which the `delete` command reports if the shim dies before the task is deleted.
+    pub fn save_exit(&self, exit: &SavedExit) -> Result<()> {
+        self.write("exit.json", &serde_json::to_vec(exit).context("encode the exit")?)
+    }
+
+    /// `None` means that the shim saw no exit.
+    pub fn load_exit(&self) -> Result<Option<SavedExit>> {
+        self.load_json("exit.json", EXIT_SIZE_LIMIT)
     }
 
     /// containerd 1.x finds the shim through this file when it restarts.
@@ -86,6 +107,14 @@ impl Bundle {
             return Ok(());
         }
         self.write(NAME, binary.as_os_str().as_bytes())
+    }
+
+    fn load_json<T: DeserializeOwned>(&self, name: &str, limit: usize) -> Result<Option<T>> {
+        match read_limited(&self.file(name), limit) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => serde_json::from_slice(&read.with_context(|| format!("read {name}"))?)
+                .with_context(|| format!("parse {name}")),
+        }
     }
 
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {

@@ -204,6 +204,28 @@ fn delete_removes_the_container_with_the_saved_runtime() {
 }
 
 #[test]
+fn delete_reports_a_saved_exit_and_a_kill_if_it_is_unreadable() {
+    let node = Node::new();
+    let bundle = node.bundle("c", "{}");
+    let options = format!(r#"{{"binary_name":"{}"}}"#, node.runtime("true"));
+    fs::write(bundle.join("options.json"), options).unwrap();
+    fs::write(bundle.join("init.pid"), "4242").unwrap();
+
+    // The stock shim writes the time in the node's zone.
+    let saved = r#"{"Timestamp":"1970-01-02T02:00:00.5+02:00","Pid":77,"Status":0}"#;
+    fs::write(bundle.join("exit.json"), saved).unwrap();
+    let response = node.delete("c");
+    assert_eq!((response.pid, response.exit_status), (77, 0));
+    assert_eq!((response.exited_at.seconds, response.exited_at.nanos), (86_400, 500_000_000));
+
+    for unreadable in ["", "{}", &saved[..20], &saved.replace(":0}", ":-1}")] {
+        fs::write(bundle.join("exit.json"), unreadable).unwrap();
+        let response = node.delete("c");
+        assert_eq!((response.pid, response.exit_status), (4242, 137), "{unreadable}");
+    }
+}
+
+#[test]
 fn delete_of_a_killed_shim_removes_the_containers_that_were_joined_to_it() {
     let node = Node::new();
     let runtime = node.runtime(r#"for id; do :; done; echo "$id" >>"$0.calls""#);

@@ -5,7 +5,7 @@ mod events;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use containerd_shim_protos::api::*;
 use containerd_shim_protos::bootstrap_api::BootstrapParams;
 use containerd_shim_protos::protobuf::Message;
@@ -60,14 +60,27 @@ macro_rules! request {
     };
 }
 
+fn program(shim: Shim) -> &'static str {
+    match shim {
+        Shim::Stock => "containerd-shim-runc-v2",
+        Shim::Cgward => "containerd-shim-cgward-v2",
+    }
+}
+
+/// Runs `delete` in the bundle, as containerd does once a shim has died.
+pub fn clean_up(t: &Trial, shim: Shim, bundle: &Bundle) -> Result<DeleteResponse> {
+    let script = r#"cd "$1"; exec "$2" -namespace "$3" -id "$4" -address "$5" -bundle "$1" delete"#;
+    let args = [&bundle.path, program(shim), NAMESPACE, &bundle.id, CONTAINERD];
+    let (mut reply, mut errors) = (Vec::new(), Vec::new());
+    let code = t.stream(script, &args, None, &mut reply, &mut errors)?;
+    ensure!(code == 0, "{shim}'s delete failed: {}", String::from_utf8_lossy(&errors));
+    Ok(DeleteResponse::parse_from_bytes(&reply)?)
+}
+
 impl Tasks {
     /// Runs `start` in the bundle, as containerd does. The shim's log goes to `shim.log` there.
     pub fn launch(t: &Trial, shim: Shim, bundle: &Bundle) -> Result<Self> {
-        let program = match shim {
-            Shim::Stock => "containerd-shim-runc-v2",
-            Shim::Cgward => "containerd-shim-cgward-v2",
-        };
-        Self::launch_program(t, program, bundle)
+        Self::launch_program(t, program(shim), bundle)
     }
 
     pub fn launch_program(t: &Trial, program: &str, bundle: &Bundle) -> Result<Self> {

@@ -11,6 +11,7 @@ use containerd_shim_protos::topics::TASK_EXIT_EVENT_TOPIC;
 use super::Container;
 use super::exec::LiveExec;
 use super::process::Process;
+use crate::bundle::SavedExit;
 use crate::deadline::Deadline;
 use crate::error::{Code, Result};
 use crate::reaper::{self, Child, Exit};
@@ -23,6 +24,11 @@ impl Container {
     pub(super) async fn monitor_init(self: Arc<Self>, mut child: Child) {
         let exit = child.wait().await;
         self.init.mark_reaped();
+        let pid = child.pid.cast_unsigned();
+        let saved = SavedExit { timestamp: exit.at.into(), pid, status: exit.status };
+        if let Err(error) = self.bundle.save_exit(&saved) {
+            log::warn!("save the exit of {}: {error}", self.id);
+        }
         // This is a separate task, so that the exit is published even if the cleanup panics.
         let _ = tokio::spawn(self.clone().clean_up_after_init(exit)).await;
         let _starting = self.init.lock_start().await;

@@ -9,7 +9,7 @@ use protobuf::Message;
 use tokio::task::JoinSet;
 
 use super::{block_on, reply, socket};
-use crate::bundle::{Bundle, read_pid};
+use crate::bundle::{Bundle, SavedExit, read_pid};
 use crate::deadline::Deadline;
 use crate::error::{Context, Error, Result};
 use crate::reaper::KILLED;
@@ -39,13 +39,24 @@ pub fn run(flags: &Flags) -> Result<()> {
         Ok(())
     })?;
 
+    let exit = exit_of(&bundle, &flags.id);
     let response = DeleteResponse {
-        pid: read_pid(&bundle.init_pid_file()).map_or(0, i32::cast_unsigned),
-        exit_status: KILLED,
-        exited_at: Some(SystemTime::now().into()).into(),
+        pid: exit.pid,
+        exit_status: exit.status,
+        exited_at: Some(SystemTime::from(exit.timestamp).into()).into(),
         ..DeleteResponse::default()
     };
     reply(&response.write_to_bytes().context("encode the reply")?)
+}
+
+/// A container that ended before its shim keeps its own exit. Any other has just been killed.
+fn exit_of(bundle: &Bundle, id: &str) -> SavedExit {
+    let saved = bundle.load_exit().map_err(|error| log::warn!("delete {id}: {error}"));
+    saved.ok().flatten().unwrap_or_else(|| SavedExit {
+        timestamp: SystemTime::now().into(),
+        pid: read_pid(&bundle.init_pid_file()).map_or(0, i32::cast_unsigned),
+        status: KILLED,
+    })
 }
 
 /// If the shim was killed, removes its socket, and returns those of its containers for which

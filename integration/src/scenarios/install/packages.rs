@@ -30,7 +30,7 @@ fn clean_node_with(t: &Trial, format: &str, name: &str, path: &str) -> Result<()
     for program in ["cgward", SHIM] {
         let mut file = fs::File::create(directory.path().join(program))?;
         let script = format!("cat /usr/local/bin/{program}");
-        let code = t.stream(&script, &[], std::io::empty(), &mut file, &mut std::io::stderr())?;
+        let code = t.stream(&script, &[], None, &mut file, &mut std::io::stderr())?;
         ensure_eq("copying a program out of the guest", code, 0)?;
     }
     let mut pack = Command::new(source_dir().join(format!("../packaging/{format}.sh")));

@@ -2,7 +2,7 @@
 
 use super::{FAULTY_RUNTIME, SLEEP, WRAPPER, ensure_fails, wait_for_file};
 use crate::prelude::*;
-use crate::task::{Bundle, Tasks};
+use crate::task::{Bundle, Tasks, clean_up};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("endings/shim-killed", shim_killed)
@@ -12,6 +12,8 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["containerd-2"])
         .long_on(&["containerd-2.4"])
         .no_fault_on(&["containerd-2.4"]),
+    Scenario::single("endings/exit-before-the-shim", exit_before_the_shim)
+        .long_on(&["containerd-2.4"]),
     Scenario::regression("endings/runtime-hangs", runtime_hangs).long_on(&["v2"]),
     Scenario::regression("endings/poststart-fails", poststart_fails).long_on(&["v2"]),
     Scenario::single("endings/signals", signals).long_on(&["v2"]),
@@ -43,6 +45,28 @@ fn sandbox_first(t: &Trial) -> Result<()> {
     ensure!(app.is_running()?, "the container has ended with its sandbox");
     pod.remove()?;
     t.ensure_nothing_left().is_the_fault_if("containerd-shim")
+}
+
+/// The stock shim saves a container's exit from 2.4 on, and each shim reads what the other saved.
+fn exit_before_the_shim(t: &Trial) -> Result<()> {
+    use Shim::{Cgward, Stock};
+    for (runner, cleaner) in [(Cgward, Cgward), (Cgward, Stock), (Stock, Cgward)] {
+        let bundle = Bundle::new(t, &format!("{runner}-{cleaner}"), "exit 42")?;
+        let tasks = Tasks::launch(t, runner, &bundle)?;
+        tasks.run(&bundle.request())?;
+        tasks.wait(&bundle.id, "")?;
+        // The stock shim answers `Wait` before it has saved the exit.
+        wait_for_file(t, &bundle.file("exit.json"), "Status")?;
+        let before = tasks.state(&bundle.id, "")?;
+        t.sh(format!("kill -KILL {}", tasks.connect("")?.shim_pid))?;
+        let after = clean_up(t, cleaner, &bundle)?;
+        ensure_eq(
+            &format!("the exit that {cleaner} reports after {runner}"),
+            (after.pid, after.exit_status, after.exited_at),
+            (before.pid, 42, before.exited_at),
+        )?;
+    }
+    Ok(())
 }
 
 /// A runtime that went on after its shim could create a container that nobody knows of.
