@@ -58,12 +58,15 @@ pub fn entry(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<Path
         eprintln!("lab: building {name}");
         let started = Instant::now();
         let partial = root.join(format!("{name}.partial"));
-        match fs::remove_dir_all(&partial) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(error).with_context(|| format!("removing {}", partial.display()));
-            }
-            _ => fs::create_dir(&partial)?,
-        }
+        // An interrupted mmdebstrap can leave the host's /dev/shm mounted in here.
+        output_of(Command::new("rm").args(["-rf", "--one-file-system"]).arg(&partial))
+            .with_context(|| {
+                format!(
+                    "unmount what an earlier build left in {}, and remove it",
+                    partial.display()
+                )
+            })?;
+        fs::create_dir(&partial)?;
         build(&partial).with_context(|| format!("building {name}"))?;
         fs::rename(&partial, &directory)?;
         eprintln!("lab: built {name} in {} s", started.elapsed().as_secs());
