@@ -89,8 +89,8 @@ impl Guest {
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<i32> {
-        // QEMU's network drops a half-closed connection after ten minutes of silence, so a script
-        // without input does not learn of that from the connection.
+        // Half-closing the connection ends a script's input, but QEMU drops such a connection after
+        // ten minutes of silence. A script without input reads /dev/null instead.
         let script = if input.is_some() { script } else { &format!("exec </dev/null; {script}") };
         let mut connection = self.request(&[&["run", script], args].concat())?;
         if let Some(mut input) = input {
