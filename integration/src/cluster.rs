@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -143,11 +143,8 @@ impl<'t> Cluster<'t> {
     pub fn load_image(&self, mark: &str) -> Result<()> {
         let directory = self.home.path();
         for name in ["cgward", "containerd-shim-cgward-v2"] {
-            let mut file = fs::File::create(directory.join(name))?;
-            let script = r#"exec cat "/lab/product/$1""#;
-            let code = self.trial.stream(script, &[name], None, &mut file, &mut io::stderr())?;
-            ensure!(code == 0, "the guest has no {name}");
-            file.write_all(mark.as_bytes())?;
+            let program = self.trial.bytes_from(r#"exec cat "/lab/product/$1""#, &[name])?;
+            fs::write(directory.join(name), [&program, mark.as_bytes()].concat())?;
         }
         let image = directory.join("image.tar");
         output_of(

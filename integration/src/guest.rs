@@ -80,6 +80,14 @@ impl Guest {
         Ok(Output { code, stdout: text(&stdout), stderr: text(&stderr) })
     }
 
+    /// The output of a script that prints something other than text.
+    pub fn bytes_from(&self, script: &str, args: &[&str]) -> Result<Vec<u8>> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let code = self.stream(script, args, None, &mut stdout, &mut stderr)?;
+        ensure!(code == 0, "`{script}` exited with {code}: {}", String::from_utf8_lossy(&stderr));
+        Ok(stdout)
+    }
+
     /// Runs a script, passing its streams on as they flow, and returns its exit code.
     pub fn stream(
         &self,

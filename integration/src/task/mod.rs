@@ -5,7 +5,7 @@ mod events;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use containerd_shim_protos::api::*;
 use containerd_shim_protos::bootstrap_api::BootstrapParams;
 use containerd_shim_protos::protobuf::Message;
@@ -71,9 +71,7 @@ fn program(shim: Shim) -> &'static str {
 pub fn clean_up(t: &Trial, shim: Shim, bundle: &Bundle) -> Result<DeleteResponse> {
     let script = r#"cd "$1"; exec "$2" -namespace "$3" -id "$4" -address "$5" -bundle "$1" delete"#;
     let args = [&bundle.path, program(shim), NAMESPACE, &bundle.id, CONTAINERD];
-    let (mut reply, mut errors) = (Vec::new(), Vec::new());
-    let code = t.stream(script, &args, None, &mut reply, &mut errors)?;
-    ensure!(code == 0, "{shim}'s delete failed: {}", String::from_utf8_lossy(&errors));
+    let reply = t.bytes_from(script, &args).with_context(|| format!("{shim}'s delete failed"))?;
     Ok(DeleteResponse::parse_from_bytes(&reply)?)
 }
 

@@ -28,10 +28,8 @@ fn clean_node_with_package(t: &Trial) -> Result<()> {
 fn clean_node_with(t: &Trial, format: &str, name: &str, path: &str) -> Result<()> {
     let directory = tempfile::tempdir()?;
     for program in ["cgward", SHIM] {
-        let mut file = fs::File::create(directory.path().join(program))?;
-        let script = format!("cat /usr/local/bin/{program}");
-        let code = t.stream(&script, &[], None, &mut file, &mut std::io::stderr())?;
-        ensure_eq("copying a program out of the guest", code, 0)?;
+        let content = t.bytes_from(r#"exec cat "/usr/local/bin/$1""#, &[program])?;
+        fs::write(directory.path().join(program), content)?;
     }
     let mut pack = Command::new(source_dir().join(format!("../packaging/{format}.sh")));
     output_of(pack.arg(directory.path()).arg("amd64").arg(directory.path()))?;
