@@ -29,8 +29,9 @@ pub const SCENARIOS: &[Scenario] = &[
 type AllChanges = BTreeMap<String, Changes>;
 
 fn stock_pods(t: &Trial) -> Result<Vec<Pod<'_>>> {
-    let runtimes = t.scale(&RUNTIMES[..1], &RUNTIMES[..]);
-    in_parallel(2, runtimes, |&runtime| t.pod().shim(Shim::Stock).runtime(runtime).run())
+    let runtimes = RUNTIMES.into_iter().filter(|&runtime| t.can_run(runtime));
+    let runtimes = runtimes.take(t.scale(1, RUNTIMES.len()));
+    in_parallel(2, runtimes, |runtime| t.pod().shim(Shim::Stock).runtime(runtime).run())
 }
 
 fn assorted<'p>(every: &EveryResource, pods: &'p [Pod]) -> Result<Vec<Container<'p>>> {
