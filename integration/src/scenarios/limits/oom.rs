@@ -9,7 +9,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("oom/plain-sigkill", plain_sigkill).long_on(&["v2", "v1", "containerd-2"]),
     Scenario::fault("oom/child-cgroup", child_cgroup)
         .long_on(&["containerd-2.4", "v2", "v1", "forky"])
-        .no_fault_on(&["v2", "v1"]),
+        .no_fault_on(&["v2", "v1", "forky"]),
     Scenario::single("oom/whose-limit", whose_limit).long_on(&["v2", "v1"]),
 ];
 
@@ -110,7 +110,8 @@ fn plain_sigkill(t: &Trial) -> Result<()> {
     ensure_eq("containerd's warnings", unanswered.as_str(), "")
 }
 
-/// runc 1.5 has systemd stop a scope for any OOM kill in it, if `memory.oom.group` is asked for.
+/// runc 1.5 sets `OOMPolicy=kill` if `memory.oom.group` is asked for. systemd 257 then stops the scope
+/// for any OOM kill in it; systemd 262 does not for one in a child cgroup.
 fn child_cgroup(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let unified = if t.node.cgroup_v2 { json!({"memory.oom.group": "1"}) } else { json!({}) };
