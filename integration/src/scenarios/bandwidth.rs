@@ -16,7 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::fault("bandwidth/lifted-quota", lifted_quota)
         .long_on(&["v1", "v2", "v2-252"])
-        .no_fault_on(&["v2"])
+        .no_fault_on(&["v2", "v2-252"])
         .with_plugin_on(PLUGIN_NODES),
     Scenario::fault("bandwidth/rounding-above-the-pod", rounding_above_the_pod)
         .on(&["v1"])
@@ -86,7 +86,7 @@ fn period_without_a_quota(t: &Trial) -> Result<()> {
 fn lifted_quota(t: &Trial) -> Result<()> {
     let run = |runtime, driver| -> Result<()> {
         let pod = t.pod().runtime(runtime).driver(driver).cpu(50_000, 100_000).run()?;
-        // Debian 12's crun fails on -1 under cgroup v1, and gives the scope 1% for it under v2.
+        // Debian 12's crun fails on -1 under cgroup v1.
         let app = pod.container().cpu(-1, 100_000).run().is_the_fault_if("result out of range")?;
         let cgroup = app.cgroup()?;
         ensure_eq("the first quota", cgroup.cpu()?.0, -1)?;
@@ -97,7 +97,7 @@ fn lifted_quota(t: &Trial) -> Result<()> {
         ensure_kept(&app, (-1, 100_000))?;
         if driver == Driver::Systemd {
             let quota = app.unit_property("CPUQuotaPerSecUSec")?;
-            ensure_eq("the scope's quota", quota.as_str(), "infinity").is_the_fault()?;
+            ensure_eq("the scope's quota", quota.as_str(), "infinity")?;
         }
         Ok(())
     };
