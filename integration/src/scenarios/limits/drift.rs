@@ -42,12 +42,23 @@ fn assorted<'p>(every: &EveryResource, pods: &'p [Pod]) -> Result<Vec<Container<
     in_parallel(2, builders.flatten(), |builder| builder.run())
 }
 
+/// Debian 12's crun never writes a burst. It keeps no record of updates either, so `drift` cannot tell
+/// that from a resize to 0.
+fn is_ignored_burst(t: &Trial, finding: &Value) -> bool {
+    ["v1", "v2-252"].contains(&t.node.name)
+        && finding["subject"]["handler"] == "stock-systemd-crun"
+        && finding["id"] == "limit-lost"
+        && ["cpu.max.burst", "cpu.cfs_burst_us"].iter().any(|&file| finding["resource"] == file)
+        && finding["kernel"] == "0"
+}
+
 /// What `drift` says that a reload will change, and the ids of those findings.
 fn predicted(t: &Trial) -> Result<(AllChanges, Vec<String>)> {
     let (mut changes, mut ids) = (AllChanges::new(), Vec::new());
     for finding in t.cgward("drift")?.findings() {
         let text = |field: &str| finding[field].as_str().map(str::to_owned);
-        ensure!(finding["status"] != "unknown", "drift could not tell: {finding}");
+        let is_decided = finding["status"] != "unknown";
+        ensure!(is_decided || is_ignored_burst(t, finding), "drift could not tell: {finding}");
         if finding["kernel"] != finding["after_reload"] && finding["container_id"] != "" {
             let of_container = changes.entry(text("container_id").context("an id")?).or_default();
             of_container.insert(text("resource").context("a resource")?, text("after_reload"));
