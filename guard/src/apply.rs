@@ -209,7 +209,8 @@ impl<'a> Transaction<'a> {
         limit::overlay(&mut files, limits.iter().filter(|_| !owned.nested).copied().cloned());
         let files = neighbours::files_at_risk(host, node, &cgroup, &files, &units)?;
         let own = PreservedCgroup::new(host, &cgroup, Some(name), files)?;
-        Ok([own].into_iter().chain(neighbours::at_risk(host, node, &cgroup, defaults)?).collect())
+        let others = neighbours::at_risk(host, manager, node, &cgroup, defaults).await?;
+        Ok([own].into_iter().chain(others).collect())
     }
 }
 

@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use cgward_host::Host;
 use cgward_host::cgroup::Cgroup;
 use cgward_host::unit_files::UnitFiles;
+use cgward_host::{Host, UnitManager};
 use cgward_policy::devices::{self, Grant};
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
@@ -72,25 +72,38 @@ fn inode_of(host: &dyn Host, cgroup: &Cgroup) -> io::Result<u64> {
 }
 
 /// Everything that systemd would change in the slices above `own` and in their other children.
-pub fn at_risk(
+pub async fn at_risk(
     host: &dyn Host,
+    manager: &dyn UnitManager,
     node: &Node,
     own: &Cgroup,
     defaults: Defaults,
 ) -> Result<Vec<PreservedCgroup>, UnitError> {
     let units = UnitFiles::under(host, Path::new("/"));
-    let mut preserved = Vec::new();
-    for path in family_of(host, own).map_err(UnitError::NeighboursUnknown)? {
-        let name = slice_of(&path);
-        let cgroup = host.mounts().map_err(UnitError::NeighboursUnknown)?.cgroup(&path);
+    let look = |path: &str| {
+        let (name, cgroup) = (slice_of(path), host.mounts()?.cgroup(path));
         let unit = units.load(name).map(|unit| unit.with_defaults(name, defaults));
         match unit
             .map_err(UnitError::from)
             .and_then(|unit| of_unit(host, node, &cgroup, name, unit))
         {
             // It is not one of this manager's units, or it has just ended.
-            Err(UnitError::NeighboursUnknown(error)) if is_gone(&error) => {}
-            neighbour => preserved.extend(neighbour?),
+            Err(UnitError::NeighboursUnknown(error)) if is_gone(&error) => Ok(None),
+            neighbour => neighbour,
+        }
+    };
+    let mut first_look = Vec::new();
+    for path in family_of(host, own)? {
+        first_look.extend(look(&path)?);
+    }
+    // systemd saves a unit before it writes the unit's cgroup. A neighbour that is being started or
+    // resized therefore seems at risk for a moment, and restoring it would undo its new limits.
+    manager.finish_queued_work().await.map_err(UnitError::Failed)?;
+    let mut preserved = Vec::new();
+    for earlier in first_look {
+        if let Some(mut neighbour) = look(&earlier.path)? {
+            neighbour.files.retain(|file| earlier.files.contains(file));
+            preserved.push(neighbour);
         }
     }
     Ok(preserved)
@@ -128,7 +141,9 @@ fn of_unit(
     }
     let mut devices = unlisted.all;
     devices.retain(|&grant| devices::unit_entries(&[grant], node).is_some());
-    let files = files_at_risk(host, node, cgroup, &held_files(host, node, cgroup)?, &[unit])?;
+    let held = held_files(host, node, cgroup)?;
+    let mut files = files_at_risk(host, node, cgroup, &held, &[unit])?;
+    files.retain(|file| !file.is_refused_to_systemd(&held, node));
     if files.is_empty() && devices.is_empty() {
         return Ok(None);
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::CgroupVersion::V1;
 use crate::limit::Limit;
 use crate::node::Node;
+use crate::table::Role;
 use crate::unit::{Rewrite, Unit};
 use crate::value::Value;
 
@@ -32,6 +33,20 @@ impl Preserved {
     /// Whether systemd would write anything else to the file.
     pub fn is_at_risk(&self) -> bool {
         self.unit_values.iter().any(|written| !self.value.includes(written))
+    }
+
+    /// Whether systemd cannot write this file, given what the cgroup's files hold.
+    ///
+    /// On v1 the kernel refuses a memory limit above the limit on memory and swap, which systemd
+    /// never writes. So whoever raises the first that far is a runtime, in a resize.
+    pub fn is_refused_to_systemd(&self, held: &[Limit], node: &Node) -> bool {
+        let with_role = |role| held.iter().find(|limit| limit.role == role);
+        let limits = with_role(Role::MemoryLimit).zip(with_role(Role::SwapLimit));
+        node.cgroup == V1
+            && limits.is_some_and(|(memory, swap)| {
+                memory.name == self.file
+                    && self.unit_values.iter().all(|written| swap.value.is_below(written))
+            })
     }
 
     /// Whether the file, which now holds `held`, was changed by the repair and by nobody else.

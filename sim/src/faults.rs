@@ -17,8 +17,12 @@ pub enum Operation {
     Other,
 }
 
+/// What another process does just before the operation with this number.
+pub type Interleaved = (usize, fn(&mut World));
+
 #[derive(Clone, Debug, Default)]
 pub struct Injection {
+    pub interleaved: Vec<Interleaved>,
     /// The fault, the number of the operation that it strikes at, and the container of the step.
     pub planned: Option<(FaultKind, usize, usize)>,
     pub operations: usize,
@@ -49,10 +53,17 @@ impl Injection {
 }
 
 impl World {
+    /// Lets other processes do what is due up to this operation.
+    pub fn run_interleaved(&mut self, number: usize) {
+        let due = self.injection.interleaved.extract_if(.., |(at, _)| *at <= number);
+        due.collect::<Vec<_>>().into_iter().for_each(|(_, act)| act(self));
+    }
+
     /// Called before each operation. An error is that operation's result.
     pub fn begin(&mut self, operation: Operation) -> io::Result<()> {
         let number = self.injection.operations;
         self.injection.operations += 1;
+        self.run_interleaved(number);
         let mut fails = self.injection.is_runaway();
         if let Some((kind, at, container)) =
             self.injection.planned.clone().filter(|p| number >= p.1)

@@ -4,7 +4,7 @@
 //! The model shares no table or arithmetic with the product, so the two can disagree. It earns its
 //! trust from the lab's `model/` scenarios, which replay the same sequences on real nodes.
 
-mod actors;
+pub mod actors;
 mod faults;
 pub mod host;
 pub mod kernel;

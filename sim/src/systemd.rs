@@ -18,7 +18,7 @@ pub struct Unit {
     pub saved: Properties,
     pub restricts_devices: bool,
     pub allows_gpu: bool,
-    /// A reload has come since systemd last wrote its cgroup's files.
+    /// A reload or a new property has come since systemd last wrote its cgroup's files.
     pub is_unrealized: bool,
 }
 
@@ -75,6 +75,14 @@ impl Systemd {
 
     /// Rewrites the unit's cgroup at once, and queues the rest of its family.
     pub fn set_properties(&mut self, kernel: &mut Kernel, path: &str, properties: &Properties) {
+        if self.units.contains_key(path) {
+            self.save_properties(path, properties);
+            self.realize(kernel, path);
+        }
+    }
+
+    /// The first half of that. The cgroup follows when the queue is run, before the next call.
+    pub fn save_properties(&mut self, path: &str, properties: &Properties) {
         let step = if self.version >= 257 { 100 } else { 10_000 };
         let Some(unit) = self.units.get_mut(path) else { return };
         for (&name, &value) in properties {
@@ -82,8 +90,8 @@ impl Systemd {
             let is_rate = name == QUOTA && value != MAX;
             unit.saved.insert(name, if is_rate { value / step * step } else { value });
         }
+        unit.is_unrealized = true;
         self.queue_family(path);
-        self.realize(kernel, path);
     }
 
     /// The slices above a unit, and the children of each.

@@ -87,7 +87,7 @@ pub fn initial_properties(
 }
 
 /// From 1.4.4 and 1.5.2, runc turns `memory.oom.group` into `OOMPolicy=kill` on a new scope, which
-/// cannot be changed later. systemd would then stop the container for an OOM kill in a child cgroup.
+/// cannot be changed later. systemd 257 then stops the container for an OOM kill in a child cgroup.
 pub fn withheld_keys(limits: &[Limit], node: &Node, judge: &Judge) -> Vec<String> {
     const SCOPE_OOM_POLICY_SINCE: u32 = 253;
     let applies = node.systemd.at_least(SCOPE_OOM_POLICY_SINCE) && !node.rootless;
