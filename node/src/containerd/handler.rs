@@ -20,6 +20,7 @@ pub struct Handler {
     pub runtime_path: Option<PathBuf>,
     /// Whether this containerd starts the shim of `runtime_type` in spite of `runtime_path`.
     pub is_path_ignored: bool,
+    /// containerd takes an empty table for none.
     pub has_options: bool,
     /// For cgward's own type: the file that `ConfigPath` names, which replaces all other options.
     pub options_file: Option<PathBuf>,

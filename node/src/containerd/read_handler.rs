@@ -29,7 +29,7 @@ impl Handler {
             runtime_type: either("runtime_type", "runtimeType").unwrap_or_default().to_owned(),
             is_path_ignored: runtime_path.is_some() && ignores_runtime_path(containerd),
             runtime_path,
-            has_options: table.at(&["options"]).is_some_and(|options| options.value.is_none()),
+            has_options: table.at(&["options"]).is_some_and(|options| !options.children.is_empty()),
             options_file: None,
             options_problem: None,
             binary_name: None,

@@ -81,6 +81,20 @@ fn the_answer_to_the_kubelet_stays() {
 }
 
 #[test]
+fn an_empty_options_table_does_not_decide_the_answer_before_or_after() {
+    let default = format!("[{CRI}.containerd]\ndefault_runtime_name = 'zeta'\n");
+    for (options, answer) in [("", "systemd"), ("BinaryName = 'runc'", "cgroupfs")] {
+        let node = Sysroot::kubeadm();
+        let handlers = handler("runc", "SystemdCgroup = true") + &handler("zeta", options);
+        node.write(CONTAINERD, format!("version = 2\n{default}{handlers}"));
+        let told = || node.node("2.1")["containerd"]["tells_kubelet"].take();
+        assert_eq!(told(), answer);
+        node.ok("install --containerd-version 2.1 --set-as-default");
+        assert_eq!(told(), answer, "{}", node.read(CONTAINERD));
+    }
+}
+
+#[test]
 fn a_containerd_that_ignores_runtime_path_gets_our_type_and_an_options_file() {
     for (version, ignores) in [("1.6.20", true), ("1.6.21", false), ("1.7.1", false)] {
         let node = Sysroot::kubeadm();
