@@ -78,10 +78,13 @@ fn anonymous(t: &Trial) -> Result<()> {
 fn tmpfs(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let (app, _) = filled(&pod, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=60; exec sleep 1d")?;
-    ensure_refused(app.update(limit(20, 20)), "memory-shrink", &["20.0 MiB"])
-        .is_the_fault_if(if t.node.cgroup_v2 { ACCEPTED } else { V1_ERROR })?;
-    ensure!(app.is_running()?, "the container has ended");
-    Ok(())
+    let outcome = app.update(limit(20, 20));
+    if t.is_stock() && t.node.cgroup_v2 {
+        // The outcome does not show the kill: runc succeeds unless the cgroup is removed under it.
+        wait_until("the container has ended", || Ok(!app.is_running()?))?;
+    }
+    ensure_that(app.is_running()?, "the update has killed the container").is_the_fault()?;
+    ensure_refused(outcome, "memory-shrink", &["20.0 MiB"]).is_the_fault_if(V1_ERROR)
 }
 
 fn page_cache(t: &Trial) -> Result<()> {
