@@ -72,7 +72,9 @@ fn flood(t: &Trial) -> Result<()> {
     t.sh(format!("echo >{}", bundle.file("go")))?;
     ensure_eq("the exit code", tasks.wait(&bundle.id, "")?, 0)?;
     let grown = status_of(t, shim, "RssAnon")?.saturating_sub(before);
-    ensure!(grown < 2048, "the shim grew by {grown} KiB");
+    // Both are far less than the 30 MB that passed. Go lets its heap reach 4 MiB before it collects.
+    let most = if t.is_stock() { 8192 } else { 2048 };
+    ensure!(grown < most, "the shim grew by {grown} KiB");
     wait_for_file(t, &bundle.file("digest"), "-")?;
     ensure_eq("the digest", t.read(bundle.file("digest"))?, t.sh(format!("{source} | md5sum"))?)
 }
