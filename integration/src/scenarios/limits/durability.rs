@@ -123,7 +123,8 @@ fn drop_in(t: &Trial) -> Result<()> {
     ensure_eq("the drop-ins named", named, vec![json!([WINS])])
 }
 
-/// The runtime raises the memory limit, and then fails on a CPU that the node does not have.
+/// The runtime changes the quota, and on v2 the memory limit, and then fails on a CPU that the node
+/// does not have.
 fn failed_update(t: &Trial) -> Result<()> {
     let pod = t.pod().run()?;
     let app = pod.container().memory(64 * MIB).cpu(50_000, 100_000).run()?;
@@ -134,8 +135,7 @@ fn failed_update(t: &Trial) -> Result<()> {
         "cpu_quota": 4000, "cpu_period": 5000, "cpu_shares": 700, "cpuset_cpus": "999",
     });
     ensure!(app.update(update).is_err(), "CPU 999 was accepted");
-    ensure_unchanged(t, &before, &cgroup, "after the failed update")
-        .is_the_fault_if("67108864 -> 134217728")?;
+    ensure_unchanged(t, &before, &cgroup, "after the failed update").is_the_fault_if("-> 4000")?;
     pod.shake()?;
     ensure_unchanged(t, &before, &cgroup, "after the shake")?;
     app.update(json!({"cpu_quota": 60_000}))?;
