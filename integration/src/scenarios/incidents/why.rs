@@ -188,6 +188,9 @@ fn pids_and_stalls(t: &Trial) -> Result<()> {
         })?;
         let expected = format!("memory-stalled pod {} {}", stalled.pod.path, 8 * MIB);
         ensure_eq("a stall", causes(&stalled)?, vec![expected])?;
+        // A stalled process ends at some time, which must not be after the count below.
+        set_property(t, &stalled.pod, "MemoryHigh=infinity")?;
+        stalled.complete("true")?;
     }
     ensure_eq("a quiet pod", causes(&quiet)?, vec![])?;
     let text = note_text(t, "why quiet")?;
@@ -196,6 +199,7 @@ fn pids_and_stalls(t: &Trial) -> Result<()> {
         "with nothing wrong:\n{text}"
     );
 
+    site.hold_still()?;
     let limit = quiet.kubepods.read("pids.current")?.parse::<u64>()?;
     quiet.kubepods.write("pids.max", &limit.to_string())?;
     let expected = format!("pids-exhausted node {} {limit}", quiet.kubepods.path);
