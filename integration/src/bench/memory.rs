@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{SHIMS, Sizes, Subject, interleave, sum_in_proc, table};
 use crate::cri::KeptPod;
@@ -34,10 +34,11 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
 
     let used: Vec<_> = groups.iter().filter_map(|group| group.first()).collect();
     interleave(sizes.execs, &used, |pod| {
-        connection.call(async |cri| {
-            cri.exec_sync(&pod.container, &["true"], 0).await?;
-            cri.container_stats(&pod.container).await.map(|_| 0.0)
-        })
+        let place = || format!("container {} of the {} shim", pod.container, pod.name);
+        let exec = connection.call(async |cri| cri.exec_sync(&pod.container, &["true"], 0).await);
+        exec.with_context(|| format!("an exec in {}", place()))?;
+        let stats = connection.call(async |cri| cri.container_stats(&pod.container).await);
+        stats.map(|_| 0.0).with_context(|| format!("the stats of {}", place()))
     })?;
     let after = interleave(1, &used, |pod| pod.sum("smaps_rollup", "Pss"))?;
     table::row(&format!("PSS after {} execs and stats calls, KiB", sizes.execs), Some(0.2), &after);
@@ -56,6 +57,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
 
 struct Resident<'t> {
     trial: &'t Trial,
+    name: &'static str,
     shim: u32,
     container: String,
 }
@@ -66,7 +68,8 @@ impl<'t> Resident<'t> {
         let parent = t.pod().prepare()?.parent;
         let pod = KeptPod::run(connection, &shim.handler(Runtime::Crun), &parent)?;
         pod.run_container()?;
-        Ok(Self { trial: t, container: pod.run_container()?, shim: t.shim_of(&pod.id)? })
+        let container = pod.run_container()?;
+        Ok(Self { trial: t, name: shim.name, shim: t.shim_of(&pod.id)?, container })
     }
 
     fn sum(&self, files: &str, field: &str) -> Result<f64> {
