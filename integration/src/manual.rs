@@ -71,7 +71,7 @@ fn quoted_table(outcomes: &[&Outcome]) -> String {
     for outcome in outcomes.iter().filter(|outcome| QUOTED.contains(&outcome.scenario.as_str())) {
         let cells = ["stock", "cgward"].map(|wanted| {
             let notes = notes(outcome).into_iter().filter(|&(setup, _)| setup == wanted);
-            notes.map(|(_, note)| note).collect::<Vec<_>>().join("; ")
+            notes.map(|(_, note)| note).collect::<Vec<_>>().join("; ").replace('|', "\\|")
         });
         let Outcome { scenario, node, .. } = outcome;
         let _ = writeln!(table, "| `{scenario}` | `{node}` | {} |", cells.join(" | "));
@@ -79,14 +79,15 @@ fn quoted_table(outcomes: &[&Outcome]) -> String {
     table
 }
 
-/// Each note, with the setup that it is about. Notes are indented under their trial's line, which
-/// starts with the setup. A trial of cgward that also runs the stock shim labels those notes.
+/// The first line of each note, with the setup that it is about. Notes are indented under their
+/// trial's line, which starts with the setup. A trial of cgward that also runs the stock shim
+/// labels those notes.
 fn notes(outcome: &Outcome) -> Vec<(&str, &str)> {
     let (mut trial, mut notes) = ("", Vec::new());
     for line in &outcome.lines {
         match line.split_once(' ') {
             Some(("", note)) => {
-                let note = note.trim();
+                let note = note.lines().next().unwrap_or_default().trim();
                 let of_stock = trial == "cgward" && note.starts_with("stock: ");
                 notes.push((if of_stock { "stock" } else { trial }, note));
             }
@@ -127,12 +128,17 @@ mod tests {
     #[test]
     fn only_a_whole_run_replaces_the_manuals_tables() {
         let mut results = Results::default();
-        let lines = ["stock   9 s  shows the fault", "   7 of 20", "cgward  9 s  passes", "   all"];
+        let lines = [
+            "stock   9 s  shows the fault",
+            "   7 of 20",
+            "cgward  9 s  passes",
+            "   a|b\nits log",
+        ];
         results.add(outcome("oom/fast", &lines)).unwrap();
         assert_eq!(tables(&results, &[("oom/fast", "v1"), ("oom/fast", "v2")]), None);
 
         let tables = tables(&results, &[("oom/fast", "v1")]).unwrap();
-        assert!(tables.contains("| `oom/fast` | `v1` | 7 of 20 | all |\n"));
+        assert!(tables.contains("| `oom/fast` | `v1` | 7 of 20 | a\\|b |\n"));
         let page = fs::read_to_string(source_dir().join(PAGE)).unwrap();
         let once = with_section(&page, &tables).unwrap();
         assert!(once.contains(&tables) && once.ends_with(page.split(END).last().unwrap()));
