@@ -1,6 +1,6 @@
 //! How long containerd's calls take, over a kept connection.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{
@@ -13,6 +13,7 @@ use crate::trial::Trial;
 
 struct Running<'c> {
     pod: KeptPod<'c>,
+    handler: &'c str,
     container: String,
     shim: u32,
 }
@@ -45,7 +46,8 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let mut pods = Vec::new();
     for handler in &handlers {
         let pod = KeptPod::run(&connection, handler, &parent)?;
-        pods.push(Running { container: pod.run_container()?, shim: t.shim_of(&pod.id)?, pod });
+        let container = pod.run_container()?;
+        pods.push(Running { handler, container, shim: t.shim_of(&pod.id)?, pod });
     }
     let starts = interleave(sizes.samples, &pods, |running| {
         time_start(&connection, &running.pod, || Ok(()))
@@ -55,7 +57,11 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let with_own_share = |measure, target, count, call: &dyn Fn(&str) -> Result<()>| {
         let used = || interleave(1, &pods, |running| cpu_milliseconds(t, running.shim));
         let before = used()?;
-        let times = interleave(count, &pods, |running| milliseconds(|| call(&running.container)))?;
+        let times = interleave(count, &pods, |running| {
+            milliseconds(|| call(&running.container)).with_context(|| {
+                format!("timing {measure:?} under the handler {}", running.handler)
+            })
+        })?;
         table::row(measure, Some(target), &times);
         let each =
             |(after, before): (Vec<f64>, Vec<f64>)| vec![(after[0] - before[0]) / count as f64];
