@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 /// The crates that name a node's files, or word a finding.
-const CRATES: [&str; 8] = ["cli", "guard", "host", "node", "nri", "policy", "proto", "shim"];
+const CRATES: [&str; 9] =
+    ["cli", "guard", "host", "inventory", "node", "nri", "policy", "proto", "shim"];
 
 fn main() -> io::Result<()> {
     let mut words = BTreeSet::new();

@@ -7,32 +7,28 @@ pub mod agent;
 pub mod bug_report;
 pub mod doctor;
 pub mod drift;
-pub mod edit;
 pub mod events;
 pub mod exit;
 pub mod explain;
 pub mod fix;
-pub mod hierarchy;
-mod in_flight;
 pub mod install;
+mod label;
 pub mod manuals;
 pub mod options;
-pub mod pods;
+mod repairs;
 pub mod report;
-pub mod running;
-pub mod socket;
 pub mod tree;
-pub mod usage;
 mod vantage;
 pub mod why;
 
 use std::ffi::OsString;
 
+use cgward_policy::pods::BadName;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::exit::{Exit, Misuse};
-pub use crate::options::{Global, Target};
+use crate::options::Global;
 use crate::vantage::Needs;
 
 /// Explains, checks and repairs the cgroup limits of a containerd node.
@@ -141,6 +137,6 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> Exit {
         vantage::secure(needs).and_then(|()| runtime?.block_on(dispatch(command, &global)));
     outcome.unwrap_or_else(|error| {
         report::print_error(global.output, &error);
-        if error.is::<Misuse>() { Exit::Misuse } else { Exit::Unknown }
+        if error.is::<Misuse>() || error.is::<BadName>() { Exit::Misuse } else { Exit::Unknown }
     })
 }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use cgward_inventory::Sources;
 use cgward_node::{Hints, Node, Root, Version};
 
 use crate::exit::Misuse;
@@ -17,6 +18,12 @@ pub struct Global {
     /// containerd's socket [default: the one that this node's containerd serves]
     #[arg(long, global = true, value_name = "SOCKET")]
     pub address: Option<PathBuf>,
+}
+
+impl Global {
+    pub async fn sources(&self) -> Sources {
+        Sources::of_this_node(self.address.as_deref()).await
+    }
 }
 
 /// Which node to look at.

@@ -6,17 +6,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::LazyLock;
-use std::time::SystemTime;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
+use cgward_policy::causes::Cause;
 use cgward_policy::config::Config;
+use cgward_policy::drift::Drift;
 use cgward_policy::finding::{Finding, Status, one_line};
 use cgward_policy::text::{is_unprintable, printable};
+use cgward_policy::verdict::{Note, Outcome};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
 use crate::exit::Exit;
 
@@ -48,6 +48,26 @@ impl Reported for Finding {
 
     fn finding_mut(&mut self) -> &mut Finding {
         self
+    }
+}
+
+impl Reported for Drift {
+    fn finding(&self) -> &Finding {
+        &self.finding
+    }
+
+    fn finding_mut(&mut self) -> &mut Finding {
+        &mut self.finding
+    }
+}
+
+impl Reported for Cause {
+    fn finding(&self) -> &Finding {
+        &self.finding
+    }
+
+    fn finding_mut(&mut self) -> &mut Finding {
+        &mut self.finding
     }
 }
 
@@ -128,6 +148,17 @@ fn finding_text(finding: &Finding, id_width: usize) -> String {
     text
 }
 
+/// One line for what a rule did, and a second for the remedy unless the fault was repaired.
+pub fn note_text(Note { finding, action }: &Note) -> String {
+    let subject =
+        finding.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
+    let summary = one_line(&format!("{}: {subject}{}", finding.id, finding.message));
+    let remedy = finding.remedy.as_ref().filter(|_| *action != Outcome::Repaired);
+    let remedy =
+        remedy.map(|remedy| format!("    remedy: {}\n", one_line(remedy))).unwrap_or_default();
+    format!("{} {summary}\n{remedy}", paint(status_style(finding.status), &format!("{action:12}")))
+}
+
 pub fn status_style(status: Status) -> Style {
     match status {
         Status::Skip => Style::new().dimmed(),
@@ -172,13 +203,6 @@ pub fn output_is_closed() -> bool {
     let stdout = io::stdout();
     let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
     poll(&mut watched, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
-}
-
-/// To the second, in UTC.
-pub fn timestamp(time: SystemTime) -> String {
-    let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-    let time = OffsetDateTime::from_unix_timestamp(seconds.cast_signed()).ok();
-    time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
 }
 
 /// Writes a line to standard error.

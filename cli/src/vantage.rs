@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use cgward_node::Process;
+use cgward_node::process::{Process, ProcessTable, is_own_pid_namespace};
 use nix::sched::{CloneFlags, setns};
 
 use crate::exit::Misuse;
@@ -17,8 +17,6 @@ const IN_OUR_IMAGE: &str = "CGWARD_IMAGE";
 const PRIVILEGES: &str = "the pod needs hostPID, SYS_PTRACE, SYS_ADMIN and SYS_CHROOT";
 const NAMESPACES: [(&str, CloneFlags); 2] =
     [("cgroup", CloneFlags::CLONE_NEWCGROUP), ("mnt", CloneFlags::CLONE_NEWNS)];
-/// The kernel's `PROC_PID_INIT_INO`.
-const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 /// What a command must see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,12 +106,10 @@ struct Own {
 impl Own {
     fn observe(proc: &Path) -> Self {
         let read = |path: &str| fs::read_to_string(proc.join(path)).unwrap_or_default();
-        let namespace = fs::metadata(proc.join("self/ns/pid")).map(|file| file.ino());
         Self {
             root: shares_root(proc, 1) == Some(false),
             cgroups: read("1/cgroup").contains(":/.."),
-            processes_without_systemd: namespace.is_ok_and(|it| it != FIRST_PID_NAMESPACE)
-                && read("1/comm") != "systemd\n",
+            processes_without_systemd: is_own_pid_namespace(proc) && read("1/comm") != "systemd\n",
         }
     }
 
@@ -133,7 +129,7 @@ fn has_containerd(own: Own) -> bool {
     let runs_here = |daemon: &Process| shares_root(Path::new("/proc"), daemon.pid) != Some(false);
     let search_path = std::env::var_os("PATH").unwrap_or_default();
     let is_installed = std::env::split_paths(&search_path).any(|it| it.join("containerd").exists());
-    (is_installed && !own.root) || Process::daemons().iter().any(runs_here)
+    (is_installed && !own.root) || ProcessTable::read().daemons().iter().any(runs_here)
 }
 
 /// Compares mount tables, which any user may read, unlike `/proc/PID/root`. A service with private

@@ -9,6 +9,7 @@ use cgward_host::config;
 use cgward_host::files::Files;
 use cgward_host::plugin_status::CONTAINERS;
 use cgward_policy::config::Rule;
+use cgward_policy::drift::Membership;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Systemd;
 use cgward_policy::path::{Location, possible_locations};
@@ -38,7 +39,7 @@ pub struct RunningContainer {
     /// Such as `io.containerd.runc.v2`.
     pub runtime: String,
     pub bundle: Option<PathBuf>,
-    /// containerd's copy. The bundle's goes stale with the first resize.
+    /// The bundle's copy goes stale with the first resize, so a write needs containerd's.
     pub spec: Spec,
     /// Whether the NRI plugin runs, so that the files which it says it writes back are written back.
     pub plugin_runs: bool,
@@ -48,19 +49,17 @@ pub struct RunningContainer {
 pub struct ObservedContainer {
     /// `None` if no cgroup is provably the container's own.
     pub limits: Option<Observation>,
-    pub placement: Placement,
+    pub membership: Membership,
+    pub sureness: Sureness,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Placement {
-    #[default]
-    AsAsked,
-    /// Its process is not in the cgroup that its spec names.
-    Outside { expected: String, found: String },
-    /// Its spec names no cgroup, and its process is in one that may be shared.
-    Unproven { found: String },
-    /// It runs inside the sandbox of this runtime.
-    Sandboxed(String),
+/// How far the files alone settle what a container asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sureness {
+    /// No record would show a resize, so the observation is only as recent as the spec.
+    pub rests_on_spec: bool,
+    /// cgward's shim or plugin has a plan for it, and may be carrying that out.
+    pub is_guarded: bool,
 }
 
 /// What a container asks for now, by every record that there is.
@@ -69,6 +68,7 @@ pub(crate) struct Asked {
     /// The records that could not be read.
     pub gaps: Vec<String>,
     pub records: Stamps,
+    pub sureness: Sureness,
 }
 
 /// The part of a bundle's `options.json` that says which runtime keeps its state where.
@@ -89,7 +89,8 @@ impl RuntimeOptions {
         self.binary_name.rsplit('/').next().unwrap_or_default()
     }
 
-    fn state_of(&self, container: &RunningContainer) -> PathBuf {
+    /// Where runc would keep the container's state.
+    pub fn state_of(&self, container: &RunningContainer) -> PathBuf {
         let root = if self.root.is_empty() { DEFAULT_RUNTIME_ROOT } else { &self.root };
         Path::new(root).join(&container.namespace).join(&container.id).join("state.json")
     }
@@ -115,15 +116,6 @@ impl Observer<'_> {
         if self.host.has_exited(container.pid) { Ok(None) } else { observed.map(Some) }
     }
 
-    /// Whether the container still asks for the same as in an earlier observation, and those files
-    /// and its unit's files still hold the same. This asks systemd nothing, so it takes far less.
-    pub fn is_unchanged(&self, container: &RunningContainer, earlier: &Observation) -> bool {
-        let Ok(Asked { wanted, gaps, .. }) = self.asked(container) else { return false };
-        let now = self.observe_briefly(&earlier.cgroup, wanted);
-        now.shows_the_same_as(earlier)
-            && (gaps.is_empty() && now.gaps.is_empty() && !self.host.has_exited(container.pid))
-    }
-
     /// The cgroup whose limits apply to the container: its own, or else the one that its process is
     /// in. This is no proof of ownership. `None` if it runs inside its runtime's sandbox.
     pub fn cgroup_in_effect(&self, container: &RunningContainer) -> io::Result<Option<Cgroup>> {
@@ -147,42 +139,44 @@ impl Observer<'_> {
     ) -> io::Result<ObservedContainer> {
         let options = self.options(container)?;
         if let Some(runtime) = options.sandboxed_runtime(&container.runtime) {
-            let placement = Placement::Sandboxed(runtime.to_owned());
-            return Ok(ObservedContainer { limits: None, placement });
+            let membership = Membership::Sandboxed(runtime.to_owned());
+            return Ok(ObservedContainer { membership, ..Default::default() });
         }
-        let Asked { wanted, gaps, records } = self.asked_under(container, &options)?;
-        let (owned, placement) = self.place(container, &wanted.limits)?;
-        let Some(owned) = owned else { return Ok(ObservedContainer { limits: None, placement }) };
+        let Asked { wanted, gaps, records, sureness } = self.asked_under(container, &options)?;
+        let (owned, membership) = self.place(container, &wanted.limits)?;
+        let Some(owned) = owned else {
+            return Ok(ObservedContainer { membership, ..Default::default() });
+        };
         let mut observation = Observation { records, ..self.observe(&owned, wanted).await };
         observation.gaps.extend(gaps);
-        Ok(ObservedContainer { limits: Some(observation), placement })
+        Ok(ObservedContainer { limits: Some(observation), membership, sureness })
     }
 
     pub(crate) fn place(
         &self,
         container: &RunningContainer,
         limits: &[Limit],
-    ) -> io::Result<(Option<OwnedCgroup>, Placement)> {
+    ) -> io::Result<(Option<OwnedCgroup>, Membership)> {
         let found =
             cgroup_of(self.host, container.pid).map_err(|error| named("its cgroup", error))?;
         let asked = &container.spec.cgroups_path;
-        let mut placement = Placement::AsAsked;
+        let mut membership = Membership::AsAsked;
         for location in possible_locations(asked, &container.id, self.node.rootless) {
             let unit = location.unit.filter(|_| self.node.systemd != Systemd::Absent);
             let location = Location { unit, ..location };
             match OwnedCgroup::of_process(container.pid, &found, &location, limits) {
-                Ok(owned) => return Ok((Some(owned), placement)),
-                Err(found) if placement == Placement::AsAsked && !asked.is_empty() => {
-                    placement = Placement::Outside { expected: location.path, found };
+                Ok(owned) => return Ok((Some(owned), membership)),
+                Err(found) if membership == Membership::AsAsked && !asked.is_empty() => {
+                    membership = Membership::Outside { expected: location.path, found };
                 }
                 Err(_) => {}
             }
         }
-        if placement == Placement::AsAsked {
-            placement =
-                Placement::Unproven { found: crate::ownership::main_path(&found).to_owned() };
+        if membership == Membership::AsAsked {
+            membership =
+                Membership::Unproven { found: crate::ownership::main_path(&found).to_owned() };
         }
-        Ok((None, placement))
+        Ok((None, membership))
     }
 
     pub(crate) fn asked(&self, container: &RunningContainer) -> io::Result<Asked> {
@@ -219,6 +213,9 @@ impl Observer<'_> {
         let limits = |resources| limit::limits(resources, &self.node, &ancestry);
         let planned = shim.as_ref().map(|shim| &shim.cgroup_files);
         let (declared, mut recorded) = (limits(&declared), limits(&recorded));
+        // The plugin gives the runtime a CPU pair of its own, which hides a resize of that pair.
+        let has_other_pair =
+            shim.is_some() && limit::bandwidth(&recorded) != limit::bandwidth(&declared);
         let kept = shim.as_ref().and_then(|shim| shim.kept_memory.as_ref());
         if let Some(kept) = kept.filter(|kept| Some(kept.record) == self.host.last_change(&state)) {
             recorded.retain(|limit| !limit.is_memory_or_swap());
@@ -229,13 +226,16 @@ impl Observer<'_> {
         let mut wanted = Wanted::of_container(declared, recorded, planned);
         // The plugin rolls nothing back.
         wanted.alternatives.retain(|_| is_shims);
+        let has_full_record = runc.is_some() && wanted.unconfirmed.is_empty() && !has_other_pair;
+        let sureness =
+            Sureness { rests_on_spec: !is_shims && !has_full_record, is_guarded: shim.is_some() };
         wanted.properties.clone_from(&spec.annotated_properties);
         wanted.written_back = shim.map(|shim| shim.written_back).unwrap_or_default();
         wanted.written_back.retain(|_| {
             let config = self.config.get_or_init(|| config::in_effect(self.host).config);
             config.action(Rule::Durability).enforces()
         });
-        Ok(Asked { wanted, gaps: unread, records })
+        Ok(Asked { wanted, gaps: unread, records, sureness })
     }
 
     fn plugin_state(&self, container: &RunningContainer) -> io::Result<Option<BundleState>> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use cgward_host::Host;
 use cgward_host::cgroup::{Cgroup, counter};
 use cgward_policy::CgroupVersion::V1;
-use cgward_policy::rules::memory_shrink::Usage;
+use cgward_policy::rules::memory_shrink::MemoryInUse;
 use cgward_policy::table::{self, Role};
 use cgward_policy::value::{Format, MAX};
 
@@ -21,7 +21,7 @@ pub(crate) fn charged(host: &dyn Host, cgroup: &Cgroup) -> io::Result<u64> {
     )
 }
 
-pub fn usage(host: &dyn Host, cgroup: &Cgroup) -> io::Result<Usage> {
+pub fn usage(host: &dyn Host, cgroup: &Cgroup) -> io::Result<MemoryInUse> {
     let version = cgroup.version();
     let stat = read_text(host, cgroup, "memory.stat")?;
     let prefix = if version == V1 { "total_" } else { "" };
@@ -34,7 +34,7 @@ pub fn usage(host: &dyn Host, cgroup: &Cgroup) -> io::Result<Usage> {
     let meminfo = host.read_kernel_file(Path::new("/proc/meminfo"))?;
     let free_swap = counter(&meminfo, "SwapFree:").unwrap_or(0);
     let pinned = sum(&["unevictable", "kernel_stack", "pagetables", "slab_unreclaimable"]);
-    Ok(Usage {
+    Ok(MemoryInUse {
         limit: size(file_of(Role::MemoryLimit))?,
         // The reclaim lists count tmpfs as anonymous memory, and lazily freed memory as cache.
         swappable: sum(&["active_anon", "inactive_anon"]),

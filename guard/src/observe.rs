@@ -12,6 +12,7 @@ use cgward_host::{Host, UnitManager};
 use cgward_policy::CgroupVersion::V1;
 use cgward_policy::config::Config;
 use cgward_policy::devices::{self, Grant};
+use cgward_policy::drift::TighterAncestor;
 use cgward_policy::expected::Expected;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::{Node, Systemd};
@@ -70,14 +71,6 @@ impl Observation {
     }
 }
 
-/// The nearest ancestor that allows less than an asked limit.
-#[derive(Clone, Debug)]
-pub struct TighterAncestor {
-    pub asked: Limit,
-    pub path: String,
-    pub allows: Value,
-}
-
 /// For one scan: it holds a connection to systemd.
 pub struct Observer<'a> {
     pub(crate) host: &'a dyn Host,
@@ -87,6 +80,8 @@ pub struct Observer<'a> {
     pub(crate) config: OnceLock<Config>,
     manager: Option<Arc<dyn UnitManager>>,
     defaults: Defaults,
+    /// Whether a unit's files stand in for what systemd has in memory.
+    trusts_unit_files: bool,
     /// The ancestors' units by name, and their limits by path and file.
     slices: Memo<String, Unit>,
     ancestors: Memo<(String, String), Value>,
@@ -98,17 +93,20 @@ impl<'a> Observer<'a> {
         if observer.node.systemd != Systemd::Absent
             && let Ok(manager) = host.connect_to_systemd().await
         {
-            observer.defaults = manager.defaults().await.unwrap_or_default();
-            observer.manager = Some(manager.into());
+            let defaults = manager.defaults().await;
+            // Each further call to a systemd that hangs would wait for its whole deadline too.
+            let hangs = defaults.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::TimedOut);
+            observer.defaults = defaults.unwrap_or_default();
+            observer.manager = (!hangs).then(|| manager.into());
         }
         Ok(observer)
     }
 
     /// For looking at cgroups alone, and not at their units in memory.
     pub fn without_bus(host: &'a dyn Host, node: Node) -> Self {
-        let (units, config, manager, defaults) = Default::default();
+        let (units, config, manager, defaults, trusts_unit_files) = Default::default();
         let (slices, ancestors) = (Memo::off(), Memo::off());
-        Self { host, node, units, config, manager, defaults, slices, ancestors }
+        Self { host, node, units, config, manager, defaults, trusts_unit_files, slices, ancestors }
     }
 
     fn units(&self) -> &UnitFiles<'a> {
@@ -117,15 +115,36 @@ impl<'a> Observer<'a> {
 
     /// For one pass over many cgroups: it reads what they have in common only once. A repair
     /// needs this observer, which reads everything anew.
-    pub fn for_one_pass(&self) -> Self {
+    pub fn for_one_pass(&self, has_many_units: bool) -> Self {
+        let units = UnitFiles::under(self.host, Path::new("/"));
         Self {
-            units: UnitFiles::under(self.host, Path::new("/")).listed_once().into(),
+            units: if has_many_units { units.listed_once() } else { units }.into(),
             config: OnceLock::new(),
             manager: self.manager.clone(),
             slices: Memo::on(),
             ancestors: Memo::on(),
             ..*self
         }
+    }
+
+    /// The same, but it asks systemd about no unit. What it sees is no ground for a write.
+    #[must_use]
+    pub fn trusting_unit_files(self) -> Self {
+        Self { trusts_unit_files: true, ..self }
+    }
+
+    /// Whether systemd runs here, and did not answer.
+    pub fn lacks_systemd(&self) -> bool {
+        self.node.systemd != Systemd::Absent && self.defaults.tasks_max.is_none()
+    }
+
+    /// Whether the records, the unit's files and the wanted files are still as they were observed.
+    pub fn is_unchanged(&self, earlier: &Observation) -> bool {
+        let mut now = CgroupSnapshot::of_files(self.node, Vec::new());
+        self.read_files(&earlier.cgroup.cgroup, &earlier.wanted.limits, &mut now);
+        now.kernel.iter().eq(earlier.wanted_files())
+            && earlier.records.are_current(self.host)
+            && earlier.unit_files.are_current(self.host)
     }
 
     /// Reads only the wanted files and, if the memory limit is above the wanted one, the memory in use.
@@ -182,8 +201,11 @@ impl<'a> Observer<'a> {
         if self.node.cgroup == V1 {
             snapshot.ceiling = ancestors.iter().find_map(|cgroup| v1_quota(self.host, cgroup));
         }
-        if let (Some(name), Some(_)) = (&owned.unit, &snapshot.saved) {
-            snapshot.loaded = or_gap(gaps, "its unit", self.loaded_unit(name).await);
+        if let (Some(name), Some(saved)) = (&owned.unit, &snapshot.saved) {
+            snapshot.loaded = match self.trusts_unit_files {
+                true => Some(saved.clone()),
+                false => or_gap(gaps, "its unit", self.loaded_unit(name).await),
+            };
             let slices = ancestors.iter().map(|cgroup| slice_of(main_path(cgroup)));
             for slice in slices.filter(|name| name.ends_with(".slice")) {
                 if let Some(unit) = or_gap(

@@ -86,7 +86,7 @@ pub fn main_path(cgroup: &Cgroup) -> &str {
 }
 
 /// `process` is a process id, or `self`.
-pub(crate) fn cgroup_of(host: &dyn Host, process: impl std::fmt::Display) -> io::Result<Cgroup> {
+pub fn cgroup_of(host: &dyn Host, process: impl std::fmt::Display) -> io::Result<Cgroup> {
     let membership = host.read_kernel_file(Path::new(&format!("/proc/{process}/cgroup")))?;
     Ok(host.mounts()?.cgroup_of(&membership))
 }

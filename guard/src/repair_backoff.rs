@@ -39,14 +39,14 @@ pub struct RepairBackoff {
 }
 
 impl RepairBackoff {
-    /// `interval` is the time between scans, which is also the pause between attempts.
+    /// `interval` is the time between scans, which is also the pause after a repair that failed.
     pub fn new(per_minute: usize, interval: Duration) -> Self {
         let window = (60 * MINUTE).max(10 * interval);
         let limits = BackoffLimits { attempts: ATTEMPTS, window, first_pause: Duration::ZERO };
         Self { per_minute, limits, recent: VecDeque::new(), files: BTreeMap::new() }
     }
 
-    /// `files` are those that a repair would change. `reloads` counts systemd's reloads so far.
+    /// `files` are those that a repair would change. `reloads` changes with each systemd reload.
     pub fn decide(
         &mut self,
         id: &str,
@@ -83,6 +83,12 @@ impl RepairBackoff {
             self.files.entry((id.to_owned(), file)).or_default().backoff.count_attempt(seen);
         }
         Decision::RepairExcept(given_up)
+    }
+
+    /// How many more repairs the rate limit allows.
+    pub fn room(&self, now: Instant) -> usize {
+        let recent = self.recent.iter().filter(|&&time| now.duration_since(time) < MINUTE);
+        self.per_minute.saturating_sub(recent.count())
     }
 
     pub fn has_given_up(&self, id: &str, file: &str) -> bool {

@@ -9,14 +9,14 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use cgward_policy::devices::{DeviceNames, Grant};
+use cgward_policy::event::Event;
 use cgward_policy::node::Node;
 use cgward_policy::unit::{Defaults, Property, Unit};
 
 use crate::cgroup::Mounts;
 use crate::files::Files;
-use crate::record::Event;
 
-pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+pub type BackgroundWork = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Checks that a write is still right. The write is made only if this passes, and only within
 /// [`crate::write_window::WRITE_WINDOW`] of its start. A later one fails with `Interrupted`.
@@ -78,7 +78,7 @@ pub trait Host: Files + DeviceNames + Send + Sync {
     /// No signal but SIGKILL ends the process until the result is dropped.
     fn defer_signals(&self) -> Box<dyn Any + Send + Sync>;
 
-    fn spawn(&self, task: Task);
+    fn spawn(&self, task: BackgroundWork);
 
     fn now(&self) -> Instant;
 
@@ -117,13 +117,14 @@ pub trait Claim: Send + Sync {
     fn remove(&self) -> io::Result<()>;
 }
 
-/// Reports writes to files, as inotify does.
+/// Reports changes of files, and of the entries of directories, as inotify does.
 #[async_trait]
 pub trait Watcher: Send + Sync {
     fn watch(&self, path: &Path) -> io::Result<()>;
 
     fn unwatch(&self, path: &Path);
 
-    /// Waits for watched files that have been written since the last call, and returns them.
+    /// Waits for files that have changed since the last call, and returns them. If the kernel has
+    /// dropped any change, it returns every watched path.
     async fn changed(&self) -> io::Result<Vec<PathBuf>>;
 }

@@ -9,6 +9,8 @@ use cgward_policy::oom::{Kill, OomScope};
 use nix::errno::Errno;
 use nix::time::ClockId;
 
+use crate::cgroup::{counter, read_kernel_file};
+
 /// The inode of the host's PID namespace. The log's process ids belong to that namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const MAX_RECORD_BYTES: usize = 8192;
@@ -100,6 +102,11 @@ pub fn past_kills() -> io::Result<Vec<Kill>> {
     buffer.truncate(Errno::result(length)? as usize);
     let mut parser = Parser::default();
     Ok(String::from_utf8_lossy(&buffer).lines().filter_map(|line| parser.feed_line(line)).collect())
+}
+
+/// How many processes the OOM killer has ended, on the whole machine.
+pub fn kills_since_boot() -> Option<u64> {
+    counter(&read_kernel_file("/proc/vmstat".as_ref()).ok()?, "oom_kill")
 }
 
 /// When a kill happened by the wall clock. The log's clock stands still during a suspend, so a kill

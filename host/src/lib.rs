@@ -28,5 +28,5 @@ mod watcher;
 #[allow(unsafe_code)]
 pub mod write_window;
 
-pub use host::{Claim, Host, LastLook, Task, UnitManager, Watcher};
+pub use host::{BackgroundWork, Claim, Host, LastLook, UnitManager, Watcher};
 pub use live::LiveHost;

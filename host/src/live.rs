@@ -11,16 +11,17 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use cgward_policy::devices::Grant;
+use cgward_policy::event::Event;
 use cgward_policy::node::Node;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::bus::Bus;
 use crate::cgroup::{self, Mounts};
 use crate::files::{Entry, Files, LiveFiles, Persistence, write_atomic};
-use crate::record::{Event, RECORD_DIRECTORY, Record};
+use crate::record::{RECORD_DIRECTORY, Record};
 use crate::watcher::InotifyWatcher;
 use crate::write_window::{self, WRITE_WINDOW};
-use crate::{Claim, Host, LastLook, Task, UnitManager, Watcher, devices, node};
+use crate::{BackgroundWork, Claim, Host, LastLook, UnitManager, Watcher, devices, node};
 
 #[derive(Clone, Copy, Debug)]
 pub struct LiveHost {
@@ -143,7 +144,7 @@ impl Host for LiveHost {
         Box::new(self.blocks_signals.then(block))
     }
 
-    fn spawn(&self, task: Task) {
+    fn spawn(&self, task: BackgroundWork) {
         tokio::spawn(task);
     }
 

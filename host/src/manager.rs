@@ -1,5 +1,6 @@
 //! systemd's units as a whole: which are loaded, which controllers they ask for, and their jobs.
 
+use std::io;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -71,8 +72,9 @@ pub async fn reload(bus: &Bus) -> Result<(), BusError> {
     bus.call(MANAGER, "Reload", &()).await
 }
 
-/// Starts a unit, or restarts it if it runs, and says whether it is then active.
-pub async fn restart(bus: &Bus, unit: &str) -> Result<bool, BusError> {
+/// Starts a unit, or restarts it if it runs. Fails unless it is then active.
+pub async fn restart(unit: &str) -> io::Result<()> {
+    let bus = Bus::to_systemd().await?;
     let _job: OwnedObjectPath = bus.call(MANAGER, "RestartUnit", &(unit, "replace")).await?;
     let object =
         Object { path: &unit_path(unit), interface: "org.freedesktop.systemd1.Unit", ..MANAGER };
@@ -80,9 +82,12 @@ pub async fn restart(bus: &Bus, unit: &str) -> Result<bool, BusError> {
     while bus.property::<(u32, OwnedObjectPath)>(object, "Job").await?.0 != 0 {
         if Instant::now() > give_up {
             let what = format!("restarting {unit}");
-            return Err(BusError::Timeout { what, deadline: JOB_DEADLINE });
+            return Err(BusError::Timeout { what, deadline: JOB_DEADLINE }.into());
         }
         sleep(JOB_POLL).await;
     }
-    Ok(bus.property::<String>(object, "ActiveState").await? == "active")
+    match bus.property::<String>(object, "ActiveState").await?.as_str() {
+        "active" => Ok(()),
+        _ => Err(io::Error::other(format!("{unit} did not come up; see `journalctl -u {unit}`"))),
+    }
 }

@@ -125,6 +125,15 @@ pub fn search_path(root: &Path) -> Vec<PathBuf> {
     SEARCH_PATH.iter().map(|directory| root.join(directory)).collect()
 }
 
+/// The directories of the search path that neither systemd nor its generators write.
+pub fn administrators_directories() -> impl Iterator<Item = PathBuf> {
+    let directories = SEARCH_PATH.iter().skip(3).filter(|it| !it.contains("generator"));
+    // Most systems link /lib to /usr/lib, and a directory can be watched under only one name.
+    let directories =
+        directories.filter(|it| !it.starts_with("lib/") || !Path::new("/lib").is_symlink());
+    directories.map(|directory| Path::new("/").join(directory))
+}
+
 /// Where systemd saves each property that is set over the bus, as a resize does.
 pub fn property_directories(unit: &str) -> impl Iterator<Item = PathBuf> {
     SEARCH_PATH.iter().take(3).map(move |top| format!("/{top}/{unit}.d").into())

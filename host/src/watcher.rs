@@ -7,11 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::Watcher;
+
+const CHANGES: AddWatchFlags = AddWatchFlags::IN_MODIFY
+    .union(AddWatchFlags::IN_ATTRIB)
+    .union(AddWatchFlags::IN_CREATE)
+    .union(AddWatchFlags::IN_DELETE)
+    .union(AddWatchFlags::IN_MOVE);
 
 pub(crate) struct InotifyWatcher {
     inotify: Inotify,
@@ -43,7 +49,7 @@ impl InotifyWatcher {
 #[async_trait]
 impl Watcher for InotifyWatcher {
     fn watch(&self, path: &Path) -> io::Result<()> {
-        let watch = self.inotify.add_watch(path, AddWatchFlags::IN_MODIFY)?;
+        let watch = self.inotify.add_watch(path, CHANGES)?;
         let mut watches = self.watches();
         watches.paths.insert(watch, path.to_owned());
         if let Some(earlier) =
@@ -70,7 +76,11 @@ impl Watcher for InotifyWatcher {
         if events.iter().any(|event| event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW)) {
             return Ok(watches.by_path.keys().cloned().collect());
         }
-        Ok(events.iter().filter_map(|event| watches.paths.get(&event.wd).cloned()).collect())
+        let path_of = |event: &InotifyEvent| {
+            let watched = watches.paths.get(&event.wd)?;
+            Some(event.name.as_ref().map_or_else(|| watched.clone(), |name| watched.join(name)))
+        };
+        Ok(events.iter().filter_map(path_of).collect())
     }
 }
 

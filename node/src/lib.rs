@@ -1,13 +1,17 @@
 //! Reads how a node's daemons are configured: containerd, the kubelet and logind, on each
-//! Kubernetes distribution. Everything that is found ends up in [`Node`], as plain data.
+//! Kubernetes distribution. Everything that is found ends up in [`Node`], as plain data. [`doctor`]
+//! checks that, and [`edit`] changes the files.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod cgroups;
 pub mod containerd;
+pub mod daemons;
+pub mod doctor;
 pub mod drivers;
 pub mod drop_ins;
+pub mod edit;
 pub mod init;
 pub mod kernel;
 pub mod kubelet;
@@ -23,7 +27,6 @@ pub mod process;
 mod remembered;
 pub mod root;
 pub mod runtime;
-pub mod socket;
 pub mod source;
 pub mod spelling;
 pub mod text;

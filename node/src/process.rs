@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use cgward_host::cgroup::read_kernel_file;
 use nix::unistd::geteuid;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
@@ -15,6 +17,9 @@ use crate::root::{Root, file_name};
 const TICK: Duration = Duration::from_millis(10);
 /// Prefixes of the daemons' `comm` names, which the kernel cuts to 15 bytes.
 const DAEMONS: [&str; 4] = ["containerd", "kubelet", "kubelite", "k3s"];
+const SHIM: &str = "containerd-shim";
+/// The kernel's `PROC_PID_INIT_INO`.
+const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -23,56 +28,88 @@ pub struct Process {
     /// Its cgroup in the hierarchy that systemd keeps.
     pub cgroup: String,
     pub started: SystemTime,
-    pub has_children: bool,
 }
 
-impl Process {
-    /// The daemons and shims of this node, oldest first.
-    ///
-    /// A daemon decides which programs we run and which files we read and edit. So only root's and
-    /// our own are listed, and never those of another user, even the one who ran us through sudo.
-    pub fn daemons() -> Vec<Self> {
+/// The processes whose names are those of daemons and shims.
+///
+/// A daemon decides which programs we run and which files we read and edit. So only root's and our
+/// own are listed, and never those of another user, even the one who ran us through sudo.
+pub struct ProcessTable {
+    proc: PathBuf,
+    uids: Vec<u32>,
+    daemons: Vec<i32>,
+    shims: Vec<i32>,
+}
+
+impl ProcessTable {
+    pub fn read() -> Self {
         Self::owned_by(Path::new("/proc"), &[0, geteuid().as_raw()])
     }
 
+    fn owned_by(proc: &Path, uids: &[u32]) -> Self {
+        let (mut daemons, mut shims) = (Vec::new(), Vec::new());
+        for pid in pids(proc) {
+            let name = read_kernel_file(&proc.join(format!("{pid}/comm"))).unwrap_or_default();
+            if name.starts_with(SHIM) {
+                shims.push(pid);
+            } else if DAEMONS.iter().any(|daemon| name.starts_with(daemon)) {
+                daemons.push(pid);
+            }
+        }
+        Self { proc: proc.to_owned(), uids: uids.to_owned(), daemons, shims }
+    }
+
+    /// Oldest first.
+    pub fn daemons(&self) -> Vec<Process> {
+        let mut daemons: Vec<_> = self.daemons.iter().filter_map(|&it| self.process(it)).collect();
+        daemons.sort_by_key(|daemon| daemon.started);
+        daemons
+    }
+
+    pub fn shims(&self) -> impl Iterator<Item = Process> {
+        self.shims.iter().filter_map(|&pid| self.process(pid))
+    }
+
+    pub fn childless_shims(&self) -> impl Iterator<Item = Process> {
+        let parents: BTreeSet<i32> =
+            pids(&self.proc).filter_map(|pid| Some(self.stat(pid)?.ppid)).collect();
+        let childless = self.shims.iter().filter(move |pid| !parents.contains(pid));
+        childless.filter_map(|&pid| self.process(pid))
+    }
+
+    fn stat(&self, pid: i32) -> Option<Stat> {
+        Stat::from_file(self.proc.join(format!("{pid}/stat"))).ok()
+    }
+
+    fn process(&self, pid: i32) -> Option<Process> {
+        let read = |name: &str| {
+            let bytes = fs::read(self.proc.join(format!("{pid}/{name}"))).ok()?;
+            Some(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let status = read("status")?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+        let uid = field("Uid:")?.split_whitespace().next()?.parse().ok()?;
+        let booted = boot_time().unwrap_or(SystemTime::UNIX_EPOCH);
+        let process = Process {
+            pid,
+            arguments: read("cmdline")?.split_terminator('\0').map(str::to_owned).collect(),
+            cgroup: systemd_cgroup(&read("cgroup")?).to_owned(),
+            started: booted + TICK.mul_f64(self.stat(pid)?.starttime as f64),
+        };
+        // A daemon inside a container belongs to another node, such as one of kind's.
+        let is_in_container = process.cgroup.contains("kubepods")
+            || field("NSpid:").is_some_and(|pids| pids.split_whitespace().count() > 1);
+        (self.uids.contains(&uid) && !is_in_container && !process.arguments.is_empty())
+            .then_some(process)
+    }
+}
+
+impl Process {
     /// The daemons of the user who ran us through sudo. Use nothing of them but their cgroups.
     pub(crate) fn of_sudo_caller() -> Vec<Self> {
         let caller = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
-        caller.map_or(Vec::new(), |uid| Self::owned_by(Path::new("/proc"), &[uid]))
-    }
-
-    fn owned_by(proc: &Path, uids: &[u32]) -> Vec<Self> {
-        let stats: Vec<Stat> = pids(proc)
-            .filter_map(|pid| Stat::from_file(proc.join(format!("{pid}/stat"))).ok())
-            .collect();
-        let parents: BTreeSet<i32> = stats.iter().map(|stat| stat.ppid).collect();
-        let booted = boot_time().unwrap_or(SystemTime::UNIX_EPOCH);
-        let read_daemon = |stat: &Stat| {
-            let read = |name: &str| {
-                let bytes = fs::read(proc.join(format!("{}/{name}", stat.pid))).ok()?;
-                Some(String::from_utf8_lossy(&bytes).into_owned())
-            };
-            let status = read("status")?;
-            let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-            let uid = field("Uid:")?.split_whitespace().next()?.parse().ok()?;
-            let process = Self {
-                pid: stat.pid,
-                arguments: read("cmdline")?.split_terminator('\0').map(str::to_owned).collect(),
-                cgroup: systemd_cgroup(&read("cgroup")?).to_owned(),
-                started: booted + TICK.mul_f64(stat.starttime as f64),
-                has_children: parents.contains(&stat.pid),
-            };
-            // A daemon inside a container belongs to another node, such as one of kind's.
-            let is_in_container = process.cgroup.contains("kubepods")
-                || field("NSpid:").is_some_and(|pids| pids.split_whitespace().count() > 1);
-            (uids.contains(&uid) && !is_in_container && !process.arguments.is_empty())
-                .then_some(process)
-        };
-        let is_daemon = |stat: &&Stat| DAEMONS.iter().any(|name| stat.comm.starts_with(name));
-        let mut daemons: Vec<Self> =
-            stats.iter().filter(is_daemon).filter_map(read_daemon).collect();
-        daemons.sort_by_key(|daemon| daemon.started);
-        daemons
+        caller
+            .map_or(Vec::new(), |uid| ProcessTable::owned_by(Path::new("/proc"), &[uid]).daemons())
     }
 
     /// Whether a file has been written since this process started.
@@ -120,6 +157,11 @@ impl Process {
     }
 }
 
+/// Whether this process, as `proc` shows it, is outside the machine's first PID namespace.
+pub fn is_own_pid_namespace(proc: &Path) -> bool {
+    fs::metadata(proc.join("self/ns/pid")).is_ok_and(|it| it.ino() != FIRST_PID_NAMESPACE)
+}
+
 /// The numbered entries of a directory under `/proc`.
 pub fn pids(directory: &Path) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
@@ -154,6 +196,7 @@ mod tests {
             fs::create_dir(&directory).unwrap();
             for (name, text) in [
                 ("stat", format!("{pid} (containerd){counters}")),
+                ("comm", "containerd\n".to_owned()),
                 ("status", format!("Uid:\t{uids}\n")),
                 ("cmdline", "containerd\0".to_owned()),
                 ("cgroup", "0::/\n".to_owned()),
@@ -162,7 +205,11 @@ mod tests {
             }
         }
         let listed = |uids| -> BTreeSet<i32> {
-            Process::owned_by(proc.path(), uids).iter().map(|process| process.pid).collect()
+            ProcessTable::owned_by(proc.path(), uids)
+                .daemons()
+                .iter()
+                .map(|process| process.pid)
+                .collect()
         };
         assert_eq!(listed(&[0]), [1].into());
         assert_eq!(listed(&[0, 1000]), [1, 2, 3].into());

@@ -44,6 +44,7 @@ pub type Accesses = BTreeMap<PathBuf, Access>;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Access {
     pub is_read: bool,
+    pub is_listed: bool,
     pub format: Option<Format>,
 }
 
@@ -87,9 +88,9 @@ impl Root {
         self.accesses.as_ref().and_then(|it| Some(it.lock().ok()?.clone())).unwrap_or_default()
     }
 
-    fn record(&self, resolved: &Path, is_read: bool) {
+    fn record(&self, resolved: &Path, note: impl FnOnce(&mut Access)) {
         if let Some(mut accesses) = self.accesses.as_ref().and_then(|it| it.lock().ok()) {
-            accesses.entry(resolved.to_owned()).or_default().is_read |= is_read;
+            note(accesses.entry(resolved.to_owned()).or_default());
         }
     }
 
@@ -106,7 +107,7 @@ impl Root {
 
     /// Where a resolved path is on this machine.
     pub fn on_host(&self, resolved: &Path) -> PathBuf {
-        self.record(resolved, false);
+        self.record(resolved, |_| {});
         match &self.sysroot {
             Some(sysroot) => sysroot.join(resolved.strip_prefix("/").unwrap_or(resolved)),
             None => resolved.to_owned(),
@@ -168,7 +169,7 @@ impl Root {
     }
 
     pub fn entry_on_disk(&self, path: &Path) -> io::Result<Entry> {
-        self.record(path, true);
+        self.record(path, |access| access.is_read = true);
         let on_host = self.on_host(path);
         match fs::symlink_metadata(&on_host) {
             Ok(kind) if kind.is_symlink() => fs::read_link(on_host).map(Entry::Link),
@@ -233,6 +234,7 @@ impl Root {
     pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<PathBuf>, FileProblem> {
         let directory = directory.as_ref();
         let resolved = self.resolve(directory)?;
+        self.record(&resolved, |access| access.is_listed = true);
         let mut names: BTreeSet<_> = match fs::read_dir(self.on_host(&resolved)) {
             Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
             Err(error) if is_absent(&error) => BTreeSet::new(),

@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 use crate::bandwidth::{Bandwidth, DEFAULT_PERIOD, MIN_QUOTA};
 use crate::expected::{Expectation, Expected};
 use crate::level::QosClass;
+use crate::quantity::millicores;
+use crate::spec::Spec;
 use crate::value::Value;
 
 /// `None` is no limit.
@@ -16,6 +18,27 @@ use crate::value::Value;
 pub struct Amounts {
     pub memory: Option<u64>,
     pub cpu: Option<Bandwidth>,
+}
+
+impl Amounts {
+    /// From numbers as CRI and specs have them, where zero or less is no limit.
+    pub fn new(memory: i64, quota: i64, period: u64) -> Self {
+        let positive = |amount: i64| u64::try_from(amount).ok().filter(|&amount| amount > 0);
+        let cpu = positive(quota).map(|quota| Bandwidth::new(quota, period));
+        Self { memory: positive(memory), cpu }
+    }
+
+    /// `None` if the spec's resources cannot be read.
+    pub fn in_spec(spec: &Spec) -> Option<Self> {
+        let resources = spec.resources.typed().ok()?;
+        let memory = resources.memory().unwrap_or_default().limit().unwrap_or(0);
+        let cpu = resources.cpu().clone().unwrap_or_default();
+        Some(Self::new(memory, cpu.quota().unwrap_or(0), cpu.period().unwrap_or(0)))
+    }
+
+    pub fn are_as_allocated(&self, allocation: &Allocation) -> bool {
+        self.memory == allocation.memory && self.cpu.map(millicores) == allocation.millicores
+    }
 }
 
 /// The limits that the kubelet has granted a container or a pod. They change as soon as a resize begins.

@@ -5,7 +5,7 @@ use crate::bandwidth::Bandwidth;
 use crate::devices::Grant;
 use crate::limit::{self, Limit};
 use crate::node::Node;
-use crate::rules::memory_shrink::Usage;
+use crate::rules::memory_shrink::MemoryInUse;
 use crate::table::Role;
 use crate::unit::{Rewrite, Unit};
 use crate::value::Value;
@@ -36,7 +36,7 @@ pub struct CgroupSnapshot {
     /// The devices that the cgroup was given and that its unit does not list.
     pub devices_at_risk: Vec<Grant>,
     /// Read only if the memory limit is above what is wanted.
-    pub memory: Option<Usage>,
+    pub memory: Option<MemoryInUse>,
 }
 
 /// A file after systemd's next reload.

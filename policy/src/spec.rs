@@ -8,6 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::bandwidth::Bandwidth;
 use crate::finding::Subject;
+use crate::pod_limits::Amounts;
 use crate::text::without_bom;
 use crate::value::Value;
 
@@ -26,6 +27,15 @@ pub struct Spec {
     pub subject: Subject,
 }
 
+/// What CRI says of the pod in a spec's annotations, besides its name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodAnnotations {
+    pub sandbox_id: Option<String>,
+    pub uid: Option<String>,
+    /// Only in a sandbox's spec: the sum of the limits that it was created with.
+    pub created: Amounts,
+}
+
 /// `linux.resources` as it was sent, so that fields unknown to us reach the runtime.
 ///
 /// It is kept as JSON text, because a parsed tree can take a hundred times the memory. A *group*
@@ -40,6 +50,10 @@ type OwnedObject = BTreeMap<String, Box<RawValue>>;
 
 impl Spec {
     pub fn parse(bytes: &[u8]) -> serde_json::Result<Self> {
+        Self::parse_with_pod(bytes).map(|(spec, _)| spec)
+    }
+
+    pub fn parse_with_pod(bytes: &[u8]) -> serde_json::Result<(Self, PodAnnotations)> {
         #[derive(Default, Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Linux {
@@ -49,11 +63,18 @@ impl Spec {
         let document: Object<'_> = serde_json::from_slice(without_bom(bytes))?;
         let linux: Linux = member(&document, "linux")?;
         let annotations: Object<'_> = member(&document, "annotations")?;
-        let cri = |name: &str| {
+        let cri = |name: &str| -> Option<String> {
             serde_json::from_str(annotations.get(&format!("io.kubernetes.cri.{name}"))?.get()).ok()
         };
         let properties = annotations.keys().filter_map(|key| key.strip_prefix(PROPERTY_ANNOTATION));
-        Ok(Self {
+        let number = |name| cri(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let period = u64::try_from(number("sandbox-cpu-period")).unwrap_or(0);
+        let pod = PodAnnotations {
+            sandbox_id: cri("sandbox-id"),
+            uid: cri("sandbox-uid"),
+            created: Amounts::new(number("sandbox-memory"), number("sandbox-cpu-quota"), period),
+        };
+        let spec = Self {
             cgroups_path: linux.cgroups_path.unwrap_or_default(),
             resources: linux.resources.unwrap_or_default().without_devices(),
             annotated_properties: properties.map(str::to_owned).collect(),
@@ -63,7 +84,8 @@ impl Spec {
                 container: cri("container-name").or_else(|| cri("container-type")),
                 handler: None,
             },
-        })
+        };
+        Ok((spec, pod))
     }
 
     /// Whether this is a spec at all. [`Self::parse`] accepts any JSON object, and finds no limits.

@@ -2,6 +2,11 @@
 //!
 //! The shim links no decoder: its files are UTF-8, and the TOML parser skips a mark by itself.
 
+use std::time::SystemTime;
+
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
 /// A file's bytes without the UTF-8 byte order mark that Windows editors put first.
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
@@ -45,6 +50,13 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// To the second, in UTC.
+pub fn timestamp(time: SystemTime) -> String {
+    let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let time = OffsetDateTime::from_unix_timestamp(seconds.cast_signed()).ok();
+    time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -27,6 +27,13 @@ pub fn drop_in_directories(unit: &str) -> Vec<String> {
     [stem].into_iter().chain(prefixes).map(|name| format!("{name}.{kind}.d")).collect()
 }
 
+/// Whether systemd reads the file or drop-in directory with this name for a unit.
+pub fn applies_to(name: &str, unit: &str) -> bool {
+    name == unit
+        || name.strip_suffix(".d") == unit.rsplit('.').next()
+        || drop_in_directories(unit).iter().any(|directory| directory == name)
+}
+
 impl Unit {
     /// Adds the next file. `is_administrators` is false for those that systemd wrote itself.
     pub fn read(&mut self, path: &str, text: &str, is_administrators: bool) {

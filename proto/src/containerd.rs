@@ -1,26 +1,21 @@
 //! A client for containerd's own API.
 
-use std::time::Duration;
-
 use protobuf::Message;
 
 pub use crate::generated::containerd::{Any, Container, Runtime, Task, TaskStatus, Version};
 use crate::generated::containerd::{
-    ContainerId, Empty, NamespaceList, OneContainer, OneTask, TaskList,
+    ContainerId, Empty, Envelope, NamespaceList, OneContainer, OneTask, Subscription, TaskList,
 };
-use crate::grpc::{Channel, Code, Error};
+use crate::grpc::{Channel, Code, Error, Stream};
 
 /// The namespace that holds every CRI container.
 pub const CRI_NAMESPACE: &str = "k8s.io";
 
 const CONTAINERS: &str = "containerd.services.containers.v1.Containers";
+const EVENTS: &str = "containerd.services.events.v1.Events";
 const NAMESPACES: &str = "containerd.services.namespaces.v1.Namespaces";
 const TASKS: &str = "containerd.services.tasks.v1.Tasks";
 const VERSION: &str = "containerd.services.version.v1.Version";
-
-/// containerd asks each task's shim in turn, so the time grows with the node, and with each shim
-/// that does not answer.
-const TASKS_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
 pub struct Containerd(pub Channel);
@@ -31,7 +26,7 @@ impl Containerd {
     }
 
     pub async fn namespaces(&self) -> Result<Vec<String>, Error> {
-        let list: NamespaceList = self.list(NAMESPACES, None).await?;
+        let list: NamespaceList = self.0.call(NAMESPACES, "List", None, &Empty::new()).await?;
         Ok(list.namespaces.into_iter().map(|namespace| namespace.name).collect())
     }
 
@@ -52,12 +47,26 @@ impl Containerd {
         }
     }
 
+    /// containerd asks each task's shim in turn, and leaves out a task whose shim is slow.
     pub async fn tasks(&self, namespace: &str) -> Result<Vec<Task>, Error> {
-        let patient = Self(self.0.with_deadline(TASKS_DEADLINE));
-        Ok(patient.list::<TaskList>(TASKS, Some(namespace)).await?.tasks)
+        Ok(self.0.call::<TaskList>(TASKS, "List", Some(namespace), &Empty::new()).await?.tasks)
     }
 
-    async fn list<M: Message>(&self, service: &str, namespace: Option<&str>) -> Result<M, Error> {
-        self.0.call(service, "List", namespace, &Empty::new()).await
+    /// From now on, each task that starts or is deleted, and each container that is removed.
+    pub async fn task_events(&self) -> Result<TaskEvents, Error> {
+        let topics = ["/tasks/start", "/tasks/delete", "/containers/delete"];
+        let filters = topics.map(|topic| format!("topic==\"{topic}\"")).into();
+        let request = Subscription { filters, ..Subscription::new() };
+        Ok(TaskEvents(self.0.subscribe(EVENTS, "Subscribe", &request).await?))
+    }
+}
+
+pub struct TaskEvents(Stream);
+
+impl TaskEvents {
+    /// The id of the next event's container. It waits for as long as containerd runs.
+    pub async fn next(&mut self) -> Result<String, Error> {
+        let envelope: Envelope = self.0.next().await?;
+        Ok(ContainerId::parse_from_bytes(&envelope.event.value).unwrap_or_default().id)
     }
 }

@@ -31,18 +31,6 @@ impl Cri {
         Ok(self.call::<ListPodSandboxResponse>("ListPodSandbox", &Empty::new()).await?.items)
     }
 
-    /// What containerd knows of a pod, as JSON. Its `config` is what the pod was created with.
-    pub async fn pod_info(&self, id: &str) -> Result<String, Error> {
-        let request = PodSandboxStatusRequest {
-            pod_sandbox_id: id.to_owned(),
-            verbose: true,
-            ..Default::default()
-        };
-        let mut response: PodSandboxStatusResponse =
-            self.call("PodSandboxStatus", &request).await?;
-        Ok(response.info.remove("info").unwrap_or_default())
-    }
-
     /// Returns the new pod's id. An empty `handler` means the default one.
     pub async fn run_pod(&self, config: &PodSandboxConfig, handler: &str) -> Result<String, Error> {
         let request = RunPodSandboxRequest {

@@ -1,4 +1,4 @@
-//! Unary gRPC calls over a Unix socket.
+//! gRPC calls over a Unix socket.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
-use h2::client::SendRequest;
+use h2::RecvStream;
+use h2::client::{ResponseFuture, SendRequest};
 use http::HeaderMap;
 use protobuf::Message;
 use tokio::net::UnixStream;
@@ -147,10 +148,7 @@ impl Channel {
     ) -> Result<Response, Error> {
         // The header holds at most eight digits.
         let millis = self.deadline.as_millis().clamp(1, 99_999_999);
-        let mut head = http::Request::post(format!("http://localhost/{service}/{method}"))
-            .header("content-type", "application/grpc")
-            .header("te", "trailers")
-            .header("grpc-timeout", format!("{millis}m"));
+        let mut head = head_of(service, method).header("grpc-timeout", format!("{millis}m"));
         if let Some(namespace) = namespace {
             head = head.header("containerd-namespace", namespace);
         }
@@ -159,12 +157,28 @@ impl Channel {
         unframe(&within(self.deadline, &self.socket, exchange).await?)
     }
 
-    async fn exchange(&self, head: http::Request<()>, request: Bytes) -> Result<Vec<u8>, Error> {
+    /// Calls a method that answers with a stream. The deadline covers only sending the request.
+    pub async fn subscribe(
+        &self,
+        service: &str,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<Stream, Error> {
+        let head = head_of(service, method).body(()).map_err(Error::protocol)?;
+        let response =
+            within(self.deadline, &self.socket, self.send(head, frame(request)?)).await?;
+        Ok(Stream { response, incoming: None, buffer: Vec::new() })
+    }
+
+    async fn send(&self, head: http::Request<()>, request: Bytes) -> Result<ResponseFuture, Error> {
         let (response, mut outgoing) = self.ready().await?.send_request(head, false)?;
         // A server may refuse before it has read the request; its answer then says why.
         let _ = outgoing.send_data(request, true);
+        Ok(response)
+    }
 
-        let (head, mut incoming) = response.await?.into_parts();
+    async fn exchange(&self, head: http::Request<()>, request: Bytes) -> Result<Vec<u8>, Error> {
+        let (head, mut incoming) = self.send(head, request).await?.await?.into_parts();
         if let Some(status) = status(&head.headers) {
             return status.map(|()| Vec::new());
         }
@@ -194,6 +208,47 @@ impl Channel {
         *self.sender.lock().unwrap_or_else(PoisonError::into_inner) = fresh.clone();
         Ok(fresh.ready().await?)
     }
+}
+
+pub struct Stream {
+    response: ResponseFuture,
+    /// `None` until the server has begun to answer, which may be with its first message.
+    incoming: Option<RecvStream>,
+    buffer: Vec<u8>,
+}
+
+impl Stream {
+    /// The end of the stream is an error too.
+    pub async fn next<M: Message>(&mut self) -> Result<M, Error> {
+        let incoming = match &mut self.incoming {
+            Some(incoming) => incoming,
+            None => {
+                let (head, incoming) = (&mut self.response).await?.into_parts();
+                status(&head.headers).transpose()?;
+                self.incoming.insert(incoming)
+            }
+        };
+        loop {
+            if let Some(&[_, a, b, c, d]) = self.buffer.first_chunk() {
+                let length = u32::from_be_bytes([a, b, c, d]) as usize;
+                if length > MAX_MESSAGE_BYTES {
+                    return Err(Error::TooLarge);
+                } else if self.buffer.len() >= PREFIX_BYTES + length {
+                    return unframe(self.buffer.drain(..PREFIX_BYTES + length).as_slice());
+                }
+            }
+            let chunk =
+                incoming.data().await.ok_or_else(|| Error::protocol("the stream ended"))??;
+            self.buffer.extend_from_slice(&chunk);
+            incoming.flow_control().release_capacity(chunk.len())?;
+        }
+    }
+}
+
+fn head_of(service: &str, method: &str) -> http::request::Builder {
+    http::Request::post(format!("http://localhost/{service}/{method}"))
+        .header("content-type", "application/grpc")
+        .header("te", "trailers")
 }
 
 async fn dial(socket: &Path) -> Result<SendRequest<Bytes>, Error> {

@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use cgward_host::cgroup::Mounts;
 use cgward_host::files::{Entry, Files};
-use cgward_host::record::Event;
 use cgward_host::write_window::{WRITE_WINDOW, missed};
-use cgward_host::{Claim, Host, LastLook, Task, UnitManager, Watcher};
+use cgward_host::{BackgroundWork, Claim, Host, LastLook, UnitManager, Watcher};
 use cgward_policy::devices::{DeviceNames, Grant, parse_list};
+use cgward_policy::event::Event;
 use cgward_policy::node::{Node, Systemd};
 use cgward_policy::unit::{Defaults, Property, Setting, Unit};
 
@@ -35,7 +35,7 @@ const LONGEST_SHORT_SLEEP: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct SimHost {
     world: Arc<Mutex<World>>,
-    tasks: Arc<Mutex<Vec<Task>>>,
+    tasks: Arc<Mutex<Vec<BackgroundWork>>>,
     /// What happens during the planned stall.
     stall: Arc<Mutex<Option<Others>>>,
     mounts: Mounts,
@@ -374,7 +374,7 @@ impl Host for SimHost {
         Box::new(DeferredSignals(self.clone()))
     }
 
-    fn spawn(&self, task: Task) {
+    fn spawn(&self, task: BackgroundWork) {
         self.tasks.lock().expect("a panic ends the test").push(task);
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cgward_host::config::CONFIG_PATH;
-use cgward_host::record::Event;
+use cgward_policy::event::Event;
 
 use crate::faults::Injection;
 use crate::kernel::{Kernel, Knob, MAX};

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
 use std::time::SystemTime;
 
+use cgward_policy::drift::Drift;
 use cgward_policy::finding::Status;
 use cgward_policy::level::Level;
+use cgward_policy::usage::effects::{ByLevel, Effects};
 
-use super::label::Handler;
-use super::limits::{ByLevel, Effects};
 use super::nri::{Health, Reason};
 use super::repairer::Outcomes;
-use super::scan::Scan;
-use crate::drift::findings::Drift;
+use super::scan::State;
+use crate::label::Handler;
 
 struct Family {
     name: &'static str,
@@ -107,17 +107,17 @@ pub fn last_scan(time: Option<SystemTime>) -> String {
     LAST_SCAN.single(since.unwrap_or_default().as_secs())
 }
 
-pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemTime>) -> String {
+pub fn render(state: &State, repairs: Option<&Outcomes>, last_good: Option<SystemTime>) -> String {
     let mut findings = BTreeMap::<_, u64>::new();
-    for finding in scan.findings() {
+    for finding in state.findings() {
         *findings.entry([finding.id.clone(), finding.status.to_string()]).or_default() += 1;
     }
-    let actions = scan.actions.iter().map(|((rule, action), &count)| ([rule, action], count));
+    let actions = state.actions.iter().map(|((rule, action), &count)| ([rule, action], count));
     let repairs = repairs.map(|outcomes| {
         let Outcomes { done, failed, deferred } = *outcomes;
         REPAIRS.text(["result"], [(["done"], done), (["failed"], failed), (["deferred"], deferred)])
     });
-    let effects = by_level(&scan.effects).map(|([family, _], figures)| {
+    let effects = by_level(&state.effects).map(|([family, _], figures)| {
         family.text(
             ["level"],
             figures.of_node.iter().map(|(level, figure)| ([level.to_string()], figure)),
@@ -125,12 +125,12 @@ pub fn render(scan: &Scan, repairs: Option<&Outcomes>, last_good: Option<SystemT
     });
     [
         FINDINGS.text(["id", "status"], findings),
-        DRIFTED.text(["resource"], drifted(scan, resource_of_container)),
-        DRIFTED_CGROUPS.text(["level"], drifted(scan, level_of_cgroup)),
+        DRIFTED.text(["resource"], drifted(state, &state.checked_files, resource_of_container)),
+        DRIFTED_CGROUPS.text(["level"], drifted(state, &state.checked_levels, level_of_cgroup)),
         effects.concat(),
         RULE_ACTIONS.text(["rule", "action"], actions),
-        SHIMS.text(["version"], scan.shims.iter().map(|(version, &count)| ([version], count))),
-        HANDLER.single((scan.handler == Handler::Works).into()),
+        SHIMS.text(["version"], state.shims.iter().map(|(version, &count)| ([version], count))),
+        HANDLER.single((state.handler == Handler::Works).into()),
         repairs.unwrap_or_default(),
         last_scan(last_good),
     ]
@@ -168,11 +168,13 @@ fn level_of_cgroup(drift: &Drift) -> Option<String> {
 /// Counts the drifted cgroups for each value of a label. A value for which nothing could be checked
 /// gets no series, because a zero would mean "healthy".
 fn drifted(
-    scan: &Scan,
+    state: &State,
+    checked: &BTreeSet<impl ToString>,
     label: fn(&Drift) -> Option<String>,
 ) -> impl Iterator<Item = ([String; 1], usize)> {
-    let mut by_label: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
-    for drift in scan.containers.iter().flatten() {
+    let mut by_label: BTreeMap<String, BTreeSet<&str>> =
+        checked.iter().map(|value| (value.to_string(), BTreeSet::new())).collect();
+    for drift in &state.cgroups {
         let status = drift.finding.status;
         if let Some(value) = label(drift).filter(|_| status != Status::Unknown) {
             let has_drifted = status > Status::Pass && !drift.is_rounding && !drift.is_node_wide;
@@ -197,8 +199,8 @@ mod tests {
         }
     }
 
-    fn samples(scan: &Scan) -> Vec<String> {
-        let text = render(scan, None, None);
+    fn samples(state: &State) -> Vec<String> {
+        let text = render(state, None, None);
         text.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect()
     }
 
@@ -208,7 +210,6 @@ mod tests {
             drift("a", "memory.max", "limit-lost", Status::Fail),
             drift("a", "memory.max", "ancestor-tighter", Status::Warn),
             drift("b", "memory.max", "limit-lost", Status::Fail),
-            drift("b", "cpu.max", "limit-held", Status::Pass),
             drift("b", "pids.max", "reload-changes", Status::Skip),
             drift("b", "io.weight", "reload-changes", Status::Unknown),
         ];
@@ -224,19 +225,23 @@ mod tests {
             "cgward_handler_working 0",
             "cgward_last_scan_timestamp_seconds 0",
         ];
-        assert_eq!(samples(&Scan { containers: Some(containers), ..Scan::default() }), expected);
+        let checked_files = ["cpu.max".to_owned()].into();
+        assert_eq!(
+            samples(&State { cgroups: containers, checked_files, ..State::default() }),
+            expected
+        );
     }
 
     #[test]
     fn a_label_cannot_forge_a_sample() {
-        let scan = Scan { shims: [("a\"} 1\nb\\".to_owned(), 2)].into(), ..Scan::default() };
+        let scan = State { shims: [("a\"} 1\nb\\".to_owned(), 2)].into(), ..State::default() };
         assert_eq!(samples(&scan)[0], r#"cgward_shims{version="a\"} 1\nb\\"} 2"#);
     }
 
     #[test]
     fn the_manual_lists_each_metric_and_no_query_uses_another() {
         let manual = include_str!("../../../docs/fleet.md");
-        let text = render(&Scan::default(), Some(&Outcomes::default()), None)
+        let text = render(&State::default(), Some(&Outcomes::default()), None)
             + &of_pods(&Effects::default())
             + &of_plugin(Health::default());
         let names: BTreeSet<_> = text

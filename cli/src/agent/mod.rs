@@ -1,14 +1,14 @@
-//! `cgward agent`: `doctor` and `drift` again and again, published as metrics and a node label.
+//! `cgward agent`: `doctor` and `drift` whenever something changes, published as metrics and a
+//! node label.
 
-mod changes;
-pub mod label;
 mod limits;
+mod log;
 mod metrics;
 pub mod nri;
 pub mod on_host;
-mod reloads;
 mod repairer;
 mod scan;
+mod schedule;
 mod serve;
 mod shims;
 mod tally;
@@ -19,24 +19,25 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use cgward_host::files::{Persistence, write_atomic};
-use cgward_policy::finding::{Finding, Status};
+use cgward_inventory::changes::Change;
+use cgward_inventory::monitor::Pass;
+use cgward_policy::finding::Status;
 use clap::value_parser;
+use nix::time::ClockId;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::sleep_until;
 
-use self::changes::Changes;
+use self::log::FaultLog;
 use self::nri::RunningPlugin;
 use self::repairer::Repairer;
-use self::scan::{Scan, Scanner};
+use self::scan::{Part, Scanner, State, trouble};
+use self::schedule::Schedule;
 use self::serve::Page;
 use crate::exit::{Exit, Misuse};
-use crate::options::Target;
+use crate::options::{Global, Target};
 use crate::report::{Format, Report, note, print};
-use crate::{Global, drift};
-
-/// Reloads come in bursts, and systemd rewrites files for a moment after each.
-const SETTLE: Duration = Duration::from_secs(2);
+use crate::{label, repairs};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -46,7 +47,7 @@ pub struct Args {
     /// Write the metrics to this .prom file, for node_exporter's textfile collector
     #[arg(long, value_name = "FILE")]
     textfile: Option<PathBuf>,
-    /// Seconds between scans; a systemd reload brings the next one forward
+    /// Seconds between scans; a changed limit or file is noticed at once
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=86_400))]
     interval: u64,
     /// Scan once, print the metrics unless --textfile takes them, and exit as `doctor` does
@@ -113,56 +114,57 @@ async fn watch_node(
         tokio::spawn(publish_plugin(plugin.health.clone(), page.clone(), args.textfile.clone()));
         plugin.settle().await;
     }
-    let (reloaded, mut reloads) = watch::channel(0);
-    if !args.once && args.target.sysroot.is_none() {
-        tokio::spawn(reloads::count(reloaded.clone()));
-    }
     let interval = Duration::from_secs(args.interval);
     let mut repairer = args.repair.then(|| Repairer::new(args.max_repairs, interval));
     let mut publisher = Publisher { args, page, last_good: None };
-    let mut changes = Changes::default();
+    let (mut schedule, mut log) = (Schedule::new(interval, Instant::now()), FaultLog::default());
+    let mut health = plugin.as_ref().map(|plugin| *plugin.health.borrow());
     loop {
-        let started = Instant::now();
-        reloads.mark_unchanged();
-        plugin.as_ref().map(RunningPlugin::ensure_alive).transpose()?;
-        // Read before the scan, so that a change during it brings the next one forward.
-        let health = plugin.as_ref().map(|plugin| *plugin.health.borrow());
-        // Even without --repair: this only finishes what cgward itself began.
-        let is_live = args.target.sysroot.is_none();
-        let recovered = if is_live { drift::repair::recover(false).await } else { Vec::new() };
-        let mut scan = tokio::select! {
+        let wake = schedule.next_wake();
+        let changes = tokio::select! {
+            biased;
             () = &mut stop => return Ok(if args.once { Exit::Unknown } else { Exit::Healthy }),
-            scan = scanner.scan() => scan,
+            () = sleep_until(wake.into()) => Vec::new(),
+            changes = scanner.next_changes() => changes,
+            // `doctor` reports whether the plugin is connected.
+            () = RunningPlugin::connection_changed(plugin, &mut health) => vec![Change::Configuration],
         };
-        for finding in recovered {
-            match finding.status {
-                Status::Pass => note(&changes::line(&finding)),
-                _ => scan.node.push(finding),
-            }
+        changes.into_iter().for_each(|change| schedule.note(change, Instant::now()));
+        if Instant::now() < wake {
+            continue;
         }
-        if let Some(repairer) = &mut repairer {
+        plugin.as_ref().map(RunningPlugin::ensure_alive).transpose()?;
+        let (work, used) = (schedule.take(Instant::now()), cpu_time());
+        let is_scan = work.pass >= Pass::Scan;
+        // Even without --repair: this only finishes what cgward itself began.
+        if is_scan && args.target.sysroot.is_none() {
+            let (done, left): (Vec<_>, _) =
+                repairs::recover(false).await.into_iter().partition(|it| it.status == Status::Pass);
+            done.iter().for_each(|finding| note(&log::line(finding)));
+            scanner.state.report(Part::Recovery, left);
+        }
+        let looked_at = tokio::select! {
+            () = &mut stop => return Ok(if args.once { Exit::Unknown } else { Exit::Healthy }),
+            looked_at = scanner.work(&work, &mut schedule) => looked_at,
+        };
+        let state = &mut scanner.state;
+        if let (Some(repairer), Some(monitor)) = (&mut repairer, &mut scanner.monitor) {
             // `stop` must not cancel this: half a repair leaves limits reset, or a container frozen.
-            let reloads = *reloads.borrow();
-            repairer.repair(&mut scan, global, reloads).await;
+            repairer.repair(monitor, work.pass, &looked_at, state).await;
         }
-        let failure = publisher.publish(&mut scan, repairer.as_ref()).err();
+        let failure = publisher.publish(state, is_scan, repairer.as_ref()).err();
         if args.once {
-            return failure.map_or_else(|| publisher.conclude(&scan, global), Err);
+            return failure.map_or_else(|| publisher.conclude(state, global), Err);
         }
         let failure = failure.map(|error| trouble("textfile", &error));
-        changes.since_last(scan.findings().chain(&failure)).iter().for_each(|line| note(line));
-        // It has a finding for each file of each cgroup, which is most of the agent's memory.
-        drop(scan);
-
-        // However often systemd reloads, scanning takes at most a fifth of the time.
-        let pause = SETTLE.max(4 * started.elapsed());
-        tokio::select! {
-            () = &mut stop => return Ok(Exit::Healthy),
-            () = sleep(interval) => {}
-            () = async { let _ = reloads.changed().await; sleep(pause).await } => {}
-            () = async { RunningPlugin::connection_changed(plugin, health).await; sleep(pause).await } => {}
-        }
+        log.since_last(state.findings().chain(&failure)).iter().for_each(|line| note(line));
+        schedule.finish(&work, state.is_good, cpu_time().saturating_sub(used), Instant::now());
     }
+}
+
+/// What this thread has used so far.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 struct Publisher<'a> {
@@ -173,28 +175,37 @@ struct Publisher<'a> {
 
 impl Publisher<'_> {
     /// Fails only if the textfile cannot be written.
-    fn publish(&mut self, scan: &mut Scan, repairer: Option<&Repairer>) -> Result<()> {
+    fn publish(
+        &mut self,
+        state: &mut State,
+        is_scan: bool,
+        repairer: Option<&Repairer>,
+    ) -> Result<()> {
         let (args, now) = (self.args, SystemTime::now());
         let mut good_until = self.page.borrow().good_until;
-        if scan.is_good() {
+        if is_scan && state.is_good {
             (self.last_good, good_until) = (Some(now), Some(Instant::now() + args.validity()));
         }
-        if let Err(error) =
-            label::update(&args.features_dir, &args.handler, scan.handler, scan.is_handler_unused)
-        {
-            scan.node.push(trouble("node-label", &error));
+        if is_scan {
+            let updated = label::update(
+                &args.features_dir,
+                &args.handler,
+                state.handler,
+                state.is_handler_unused,
+            );
+            state.report(Part::Label, updated.err().map(|error| trouble("node-label", &error)));
         }
-        let mut metrics = metrics::render(scan, repairer.map(Repairer::outcomes), self.last_good);
+        let mut metrics = metrics::render(state, repairer.map(Repairer::outcomes), self.last_good);
         if args.pod_metrics {
-            metrics += &metrics::of_pods(&scan.effects);
+            metrics += &metrics::of_pods(&state.effects);
         }
         self.page
             .send_modify(|page| (page.metrics, page.good_until) = (metrics.into(), good_until));
         args.textfile.as_deref().map_or(Ok(()), |path| write_textfile(path, &self.page.borrow()))
     }
 
-    fn conclude(&self, scan: &Scan, global: &Global) -> Result<Exit> {
-        let report = Report::new(scan.findings().cloned().collect(), ());
+    fn conclude(&self, state: &State, global: &Global) -> Result<Exit> {
+        let report = Report::new(state.findings().cloned().collect(), ());
         if global.output == Format::Text && self.args.textfile.is_none() {
             print(&self.page.borrow().metrics)?;
         }
@@ -229,10 +240,6 @@ async fn publish_plugin(
 fn write_textfile(path: &Path, page: &Page) -> Result<()> {
     write_atomic(path, page.all_metrics().as_bytes(), 0o644, Persistence::Volatile)
         .with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn trouble(id: &str, error: &anyhow::Error) -> Finding {
-    Finding::new(id, Status::Unknown, format!("{error:#}"))
 }
 
 fn check_textfile(path: &Path) -> Result<(), Misuse> {

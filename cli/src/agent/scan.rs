@@ -1,35 +1,50 @@
-//! One look at the node, its containers, its shims and their record. Changes nothing.
+//! Brings what the agent knows of the node up to date, as far as it is due. Changes nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use cgward_guard::stamps::Stamps;
+use cgward_host::LiveHost;
 use cgward_host::record::{RECORD_DIRECTORY, Record};
+use cgward_inventory::changes::{Change, Changes};
+use cgward_inventory::monitor::{Monitor, Pass};
+use cgward_inventory::survey::Identity;
+use cgward_node::doctor;
 use cgward_node::root::Root;
 use cgward_policy::config::Config;
+use cgward_policy::drift::Drift;
 use cgward_policy::finding::{Finding, Status};
+use cgward_policy::level::Level;
+use cgward_policy::usage::effects::Effects;
 use tokio::time::timeout;
 
-use super::label::{self, Handler};
-use super::limits::{Effects, LimitWatch};
+use super::limits::LimitWatch;
+use super::schedule::{Schedule, Work};
+use super::shims;
 use super::tally::{Counts, Tally};
-use super::{shims, trouble};
-use crate::drift::findings::Drift;
-use crate::options::Target;
+use crate::label::{self, Handler};
+use crate::options::{Global, Target};
 use crate::report::Report;
-use crate::running::Running;
-use crate::{Global, doctor, drift};
 
 /// Each call has its own deadline, but a node has many containers.
 pub const DEADLINE: Duration = Duration::from_secs(180);
 
+/// What the agent publishes.
 #[derive(Debug, Default)]
-pub struct Scan {
-    /// `doctor`'s findings, and the agent's own.
+pub struct State {
+    /// `doctor`'s findings.
     pub node: Vec<Finding>,
-    /// Every file of every cgroup. `None` if the containers could not be listed.
-    pub containers: Option<Vec<Drift>>,
+    /// The agent's own, by the part of its work that they come from.
+    pub own: BTreeMap<Part, Vec<Finding>>,
+    /// `drift`'s, but for those that pass.
+    pub cgroups: Vec<Drift>,
+    pub checked_files: BTreeSet<String>,
+    pub checked_levels: BTreeSet<Level>,
+    /// Whether the last scan reached the containers, whatever it found there.
+    pub is_good: bool,
     pub handler: Handler,
     pub is_handler_unused: bool,
     pub shims: BTreeMap<String, u64>,
@@ -38,44 +53,58 @@ pub struct Scan {
     pub config: Config,
 }
 
-impl Scan {
-    /// All but the many files that hold what was asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Record,
+    Doctor,
+    Cgroups,
+    Watches,
+    Usage,
+    Recovery,
+    Repairs,
+    Label,
+}
+
+impl State {
     pub fn findings(&self) -> impl Iterator<Item = &Finding> {
-        let drifts = self.containers.iter().flatten().map(|drift| &drift.finding);
-        self.node.iter().chain(drifts.filter(|finding| finding.status != Status::Pass))
+        let cgroups = self.cgroups.iter().map(|drift| &drift.finding);
+        self.node.iter().chain(self.own.values().flatten()).chain(cgroups)
     }
 
-    /// Whether it reached the containers, whatever it found there.
-    pub fn is_good(&self) -> bool {
-        self.containers.is_some()
+    /// Replaces the findings of one part.
+    pub fn report(&mut self, part: Part, findings: impl IntoIterator<Item = Finding>) {
+        self.own.insert(part, findings.into_iter().collect());
     }
 
-    /// Returns the containers that it went through.
-    pub async fn look_at_cgroups(&mut self, global: &Global) -> Option<Running> {
-        let looking = async {
-            let running = Running::list(global, None).await?;
-            anyhow::Ok((drift::scan(&running).await?, running))
-        };
-        let looked = within_deadline(looking).await.flatten();
-        let unknown = |error: &anyhow::Error| Drift::unknown(format!("{error:#}")).finding;
-        let (found, running) =
-            looked.inspect_err(|error| self.node.push(unknown(error))).ok().unzip();
-        self.containers = found.map(|found| Report::new(found, ()).ignoring(&self.config).findings);
-        running
+    pub fn copy_findings(&mut self, monitor: &Monitor) {
+        let findings = Report::new(monitor.findings().cloned().collect(), ());
+        self.cgroups = findings.ignoring(&self.config).findings;
+        self.checked_files.clone_from(&monitor.checked_files);
+        self.checked_levels.clone_from(&monitor.checked_levels);
     }
+}
+
+pub fn trouble(id: &str, error: &anyhow::Error) -> Finding {
+    Finding::new(id, Status::Unknown, format!("{error:#}"))
 }
 
 async fn within_deadline<T>(work: impl Future<Output = T>) -> Result<T> {
     let late = |_| anyhow!("the scan did not end within {} s", DEADLINE.as_secs());
-    timeout(DEADLINE, work).await.map_err(late)
+    timeout(DEADLINE, Box::pin(work)).await.map_err(late)
 }
 
 pub struct Scanner<'a> {
+    pub state: State,
+    /// `None` under a sysroot, and before the first scan.
+    pub monitor: Option<Monitor>,
+    /// `None` under a sysroot, and for a single scan.
+    pub changes: Option<Changes>,
     root: Root,
     target: &'a Target,
     global: &'a Global,
     handler: &'a str,
     record: Record,
+    record_stamps: Stamps,
     tally: Tally,
     limits: LimitWatch,
 }
@@ -88,53 +117,128 @@ impl<'a> Scanner<'a> {
         is_once: bool,
     ) -> Result<Self> {
         let root = target.root()?;
-        let record = Record::at(root.on_host(&root.resolve(Path::new(RECORD_DIRECTORY))?));
         Ok(Self {
+            state: State::default(),
+            monitor: None,
+            changes: (root.is_live() && !is_once).then(|| Changes::new(&LiveHost::TOOL)),
+            record: Record::at(root.on_host(&root.resolve(Path::new(RECORD_DIRECTORY))?)),
+            record_stamps: Stamps::default(),
+            tally: Tally::default(),
+            limits: LimitWatch::new(is_once),
             root,
             target,
             global,
             handler,
-            record,
-            tally: Tally::default(),
-            limits: LimitWatch::new(is_once),
         })
     }
 
-    pub async fn scan(&mut self) -> Scan {
-        let mut scan = Scan::default();
-        match self.record.read() {
-            Ok((events, _)) => self.tally.add_new(&events),
-            Err(error) => scan.node.push(trouble("shim-record", &error.into())),
+    /// Returns the cgroups that it has looked at.
+    pub async fn work(&mut self, work: &Work, schedule: &mut Schedule) -> BTreeSet<Identity> {
+        let is_scan = work.pass >= Pass::Scan;
+        if is_scan {
+            self.count_events();
+            self.changes.iter_mut().for_each(|changes| changes.recover(work.pass == Pass::Full));
         }
-        scan.actions = self.tally.counts().clone();
-        match within_deadline(self.target.observe(&self.root, self.global)).await {
-            Ok(node) => {
-                let findings = doctor::examine(&node);
-                scan.handler = label::judge(&node, &findings, self.handler).await;
-                scan.is_handler_unused = label::is_unused(&node, self.handler);
-                if let Err(error) = node.remember_plugin_requirement() {
-                    let error = anyhow!("cannot record that the plugin is required: {error}");
-                    scan.node.push(trouble("nri-required", &error));
-                }
-                scan.config = node.config();
-                scan.node.extend(Report::new(findings, ()).ignoring(&scan.config).findings);
+        let has_examined = !work.examines_node || self.examine_node(schedule).await;
+        let looked_at = match self.root.is_live() {
+            true => self.look_at_cgroups(work).await,
+            false => {
+                let skipped = Finding::new("drift", Status::Skip, "needs a running node");
+                self.state.report(Part::Cgroups, [skipped]);
+                self.state.is_good = true;
+                BTreeSet::new()
             }
+        };
+        self.state.is_good &= has_examined;
+        let failure = self.changes.as_ref().and_then(Changes::failure);
+        if self.changes.is_none() || failure.is_some() {
+            schedule.doubt_everything();
+        } else if is_scan
+            && (!self.state.is_good
+                || self.state.node.iter().any(|it| it.status == Status::Unknown))
+        {
+            schedule.doubt_the_node();
+        }
+        let failure = Report::new(Vec::from_iter(failure), ()).ignoring(&self.state.config);
+        self.state.report(Part::Watches, failure.findings);
+        looked_at
+    }
+
+    fn count_events(&mut self) {
+        let stamps = Stamps::take(&LiveHost::TOOL, [self.record.current_file()]);
+        if stamps != self.record_stamps {
+            let read = self.record.read().map(|(events, _)| self.tally.add_new(&events));
+            self.record_stamps = if read.is_ok() { stamps } else { Stamps::default() };
+            self.state
+                .report(Part::Record, read.err().map(|it| trouble("shim-record", &it.into())));
+            self.state.actions = self.tally.counts().clone();
+        }
+    }
+
+    /// Runs `doctor`, and finds the daemons anew. Says whether it ended in time.
+    async fn examine_node(&mut self, schedule: &mut Schedule) -> bool {
+        let (root, state) = (self.root.recording(), &mut self.state);
+        let node = match within_deadline(self.target.observe(&root, self.global)).await {
+            Ok(node) => node,
             Err(error) => {
-                scan.node.push(trouble("error", &error));
-                return scan;
+                (state.node, state.handler) = Default::default();
+                state.report(Part::Doctor, [trouble("error", &error)]);
+                return false;
+            }
+        };
+        let findings = doctor::examine(&node);
+        state.handler = label::judge(&node, &findings, self.handler).await;
+        state.is_handler_unused = label::is_unused(&node, self.handler);
+        let unrecorded = node.remember_plugin_requirement().err().map(|error| {
+            trouble("nri-required", &anyhow!("cannot record that the plugin is required: {error}"))
+        });
+        state.report(Part::Doctor, unrecorded);
+        state.config = node.config();
+        state.node = Report::new(findings, ()).ignoring(&state.config).findings;
+        if !root.is_live() {
+            return true;
+        }
+        let sources = self.global.sources().await;
+        if let Some(changes) = &mut self.changes {
+            changes.follow_containerd(&sources.daemons.socket);
+            if changes.watch_configuration(root.accesses()) {
+                schedule.doubt_the_node();
             }
         }
-        if self.root.is_live() {
-            scan.shims = shims::by_version().await;
-            if let Some(running) = scan.look_at_cgroups(self.global).await {
-                let looking = within_deadline(self.limits.look(&running, &mut scan.effects));
-                let error = looking.await.flatten().err();
-                scan.node.extend(error.map(|error| trouble("usage-unknown", &error)));
-            }
-        } else {
-            scan.node.push(Finding::new("drift", Status::Skip, "needs a running node"));
-            scan.containers = Some(Vec::new());
+        match &mut self.monitor {
+            Some(monitor) => monitor.inventory.sources = Rc::new(sources),
+            None => self.monitor = Some(Monitor::new(sources)),
         }
-        scan
+        true
+    }
+
+    async fn look_at_cgroups(&mut self, work: &Work) -> BTreeSet<Identity> {
+        let (state, Some(monitor)) = (&mut self.state, &mut self.monitor) else {
+            return BTreeSet::new();
+        };
+        let updating = monitor.update(&work.changes, work.pass, self.changes.as_mut());
+        let updated = within_deadline(updating).await.flatten();
+        let unknown = |error: &anyhow::Error| Drift::unknown(format!("{error:#}")).finding;
+        state.report(Part::Cgroups, updated.as_ref().err().map(unknown));
+        state.copy_findings(monitor);
+        self.limits.note(work);
+        if work.examines_node {
+            state.shims = shims::by_version(&monitor.inventory).await;
+        }
+        if work.pass >= Pass::Scan {
+            state.is_good = updated.is_ok() && monitor.sees_the_node();
+            state.effects = Effects::default();
+            let looking = within_deadline(self.limits.look(&monitor.inventory, &mut state.effects));
+            let error = looking.await.flatten().err();
+            state.report(Part::Usage, error.map(|error| trouble("usage-unknown", &error)));
+        }
+        updated.unwrap_or_default()
+    }
+
+    pub async fn next_changes(&mut self) -> Vec<Change> {
+        match &mut self.changes {
+            Some(changes) => changes.next().await,
+            None => std::future::pending().await,
+        }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cgward_host::record::{Event, NewEvents};
+use cgward_host::record::NewEvents;
 use cgward_policy::config::Rule;
+use cgward_policy::event::Event;
 use cgward_policy::verdict::Outcome;
 
 /// The number of events, by rule and action.
@@ -50,7 +51,13 @@ mod tests {
 
     #[test]
     fn each_event_counts_once_however_the_record_rotates() {
-        let event = |number: u8| Event::now(&number.to_string(), Note::unknown("verify", "m"));
+        let event = |number: u8| {
+            Event::new(
+                std::time::SystemTime::now(),
+                &number.to_string(),
+                Note::unknown("verify", "m"),
+            )
+        };
         let events: Vec<Event> = (0..6).map(event).collect();
         let mut tally = Tally::default();
         // The fourth read happens during a rotation, and sees only the older file.

@@ -14,7 +14,7 @@ use cgward_policy::finding::Status;
 use super::archive::Member;
 use super::formats::{Original, Writers};
 use super::stand_ins::StandIns;
-use crate::doctor::examine;
+use cgward_node::doctor::examine;
 
 pub struct Excerpt {
     pub members: BTreeMap<PathBuf, Member>,

@@ -14,7 +14,7 @@ use super::archive::Member;
 use super::excerpt::{Excerpt, Reading};
 use super::formats::{self, Original};
 use super::stand_ins::{Numbers, StandIns};
-use crate::doctor::{Facts, examine};
+use cgward_node::doctor::{Facts, examine};
 
 const FIXTURES: [&str; 8] =
     ["every-format", "kubeadm", "kind", "eks", "k3s", "rke2", "k0s", "microk8s"];

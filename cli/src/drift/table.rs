@@ -6,15 +6,14 @@ use std::io::Write;
 use cgward_policy::finding::{Finding, Status, one_line};
 use tabwriter::TabWriter;
 
-use super::findings::Drift;
 use crate::report::{paint, status_style};
-use crate::running::Task;
+use cgward_policy::drift::Drift;
 
 /// More containers than this under one row are counted, not named.
 const MOST_NAMED: usize = 5;
 const HEADER: &str = "STATUS\tRESOURCE\tASKED\tUNIT\tKERNEL\tAFTER RELOAD\n";
 
-pub fn text(findings: &[Drift], tasks: &[Task], name_all: bool) -> String {
+pub fn text(findings: &[Drift], containers: &BTreeSet<&str>, name_all: bool) -> String {
     let mut groups: BTreeMap<_, Vec<&Drift>> = BTreeMap::new();
     for drift in findings.iter().filter(|drift| name_all || !drift.is_node_wide) {
         let key = (
@@ -44,7 +43,7 @@ pub fn text(findings: &[Drift], tasks: &[Task], name_all: bool) -> String {
             details(group, name_all).iter().map(|detail| format!("    {}\n", one_line(detail))),
         );
     }
-    let paragraphs = [text, of_the_node(findings), summary(findings, tasks)];
+    let paragraphs = [text, of_the_node(findings), summary(findings, containers)];
     Vec::from_iter(paragraphs.into_iter().filter(|it| !it.is_empty())).join("\n")
 }
 
@@ -68,9 +67,7 @@ fn of_the_node(findings: &[Drift]) -> String {
     notes.collect()
 }
 
-fn summary(findings: &[Drift], tasks: &[Task]) -> String {
-    let containers: BTreeSet<&str> =
-        tasks.iter().filter(|it| !it.is_sandbox).map(|it| it.id.as_str()).collect();
+fn summary(findings: &[Drift], containers: &BTreeSet<&str>) -> String {
     let open =
         findings.iter().filter(|drift| drift.finding.status > Status::Pass && !drift.is_node_wide);
     let (adrift, others): (BTreeSet<&str>, BTreeSet<&str>) =
@@ -129,7 +126,7 @@ mod tests {
             is_node_wide: status == Status::Warn,
             ..Drift::on(file, Finding::new("id", status, "message").with_remedy("do this"))
         };
-        let tasks = ["a", "b"].map(|id| Task::of_cri(id, 7));
+        let tasks = BTreeSet::from(["a", "b"]);
         let mut findings =
             ["a", "b"].map(|id| drift(id, "memory.oom.group", Status::Warn)).to_vec();
         let note = "note: memory.oom.group, in 2 containers: message\n    remedy: do this\n";

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use cgward_host::record::Event;
 use cgward_policy::config::Rule;
+use cgward_policy::event::Event;
 use cgward_policy::oom::OOM_KILLED;
 use cgward_policy::systemd_syntax::time_span;
 use cgward_policy::verdict::{Outcome, WRITTEN_BACK};
@@ -11,7 +11,7 @@ use clap::builder::PossibleValuesParser;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use crate::pods::{abbreviates, names};
+use cgward_policy::pods::{abbreviates, names};
 
 #[derive(Debug, clap::Args)]
 pub struct Filter {

@@ -9,15 +9,17 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use cgward_host::record::{Event, NewEvents, RECORD_DIRECTORY, Record};
-use cgward_policy::finding::{Finding, one_line};
-use cgward_policy::verdict::{Note, Outcome};
+use cgward_host::record::{NewEvents, RECORD_DIRECTORY, Record};
+use cgward_policy::event::Event;
+use cgward_policy::finding::Finding;
+use cgward_policy::text::timestamp;
+use cgward_policy::verdict::Note;
 use serde::Serialize;
 
 use self::filter::Filter;
-use crate::Global;
 use crate::exit::{Exit, Misuse};
-use crate::report::{Report, Reported, note, output_is_closed, paint, status_style, timestamp};
+use crate::options::Global;
+use crate::report::{Report, Reported, note, note_text, output_is_closed};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -120,15 +122,4 @@ fn check_directory(directory: &Path) -> Result<(), Misuse> {
     };
     let remedy = format!("name a copy of a node's {RECORD_DIRECTORY}");
     Err(Misuse(format!("--record {}: {wrong}; {remedy}", directory.display())))
-}
-
-/// One line for what a rule did, and a second for the remedy unless the fault was repaired.
-pub fn note_text(Note { finding, action }: &Note) -> String {
-    let subject =
-        finding.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
-    let summary = one_line(&format!("{}: {subject}{}", finding.id, finding.message));
-    let remedy = finding.remedy.as_ref().filter(|_| *action != Outcome::Repaired);
-    let remedy =
-        remedy.map(|remedy| format!("    remedy: {}\n", one_line(remedy))).unwrap_or_default();
-    format!("{} {summary}\n{remedy}", paint(status_style(finding.status), &format!("{action:12}")))
 }

@@ -20,9 +20,9 @@ use cgward_policy::{CgroupVersion, Driver};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 
-use crate::Global;
-use crate::events::note_text;
 use crate::exit::{Exit, Misuse};
+use crate::options::Global;
+use crate::report::note_text;
 use crate::report::{Report, Reported};
 use crate::vantage::Needs;
 

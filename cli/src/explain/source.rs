@@ -3,16 +3,16 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use cgward_guard::container::RuntimeOptions;
 use cgward_host::bundle_state::BundleState;
 use cgward_host::files::LiveFiles;
 use cgward_policy::Driver;
 use cgward_policy::spec::{MAX_SPEC_BYTES, Spec};
 
-use crate::Global;
 use crate::exit::Misuse;
-use crate::running::Running;
+use crate::options::Global;
+use cgward_inventory::Inventory;
 
 pub struct Source {
     pub spec: Spec,
@@ -37,8 +37,8 @@ pub async fn find(name: &Path, global: &Global) -> Result<Source> {
     let Some(id) = as_id(name) else {
         return in_bundle(None, || read_spec(name));
     };
-    let running = Running::list(global, Some(id)).await;
-    let running = running.map_err(|error| {
+    let inventory = Inventory::list(global.sources().await, Some(id)).await;
+    let inventory = inventory.map_err(|error| {
         let taken = format!("{id} is no file, so it was taken for a pod or a container");
         // With a slash it is more likely a mistyped path, whether or not containerd answers.
         if id.contains('/') {
@@ -47,14 +47,18 @@ pub async fn find(name: &Path, global: &Global) -> Result<Source> {
             error.context(taken)
         }
     })?;
-    let is_pod = running.selection.as_ref().is_some_and(|selection| selection.is_whole_pod);
-    let tasks: Vec<_> = running.tasks.iter().filter(|task| !(is_pod && task.is_sandbox)).collect();
+    if let Some(unseen) = inventory.unseen.first() {
+        bail!("{}: {}", unseen.subject, unseen.why);
+    }
+    let is_pod = inventory.selection.as_ref().is_some_and(|selection| selection.is_whole_pod);
+    let tasks: Vec<_> =
+        inventory.tasks.iter().filter(|task| !(is_pod && task.is_sandbox())).collect();
     let [task] = tasks[..] else {
         let message = format!("the pod {id} runs {} containers", tasks.len());
         return Err(Misuse(message + "; name one as NAMESPACE/POD/CONTAINER").into());
     };
-    let spec = running.spec(&task.namespace, &task.id).await?;
-    in_bundle(task.bundle().as_deref(), || Ok(spec))
+    let spec = inventory.sources.spec(&task.container.namespace, &task.container.id).await?;
+    in_bundle(task.container.bundle.as_deref(), || Ok(spec))
 }
 
 /// The shim rewrites a bundle's `config.json`, and keeps what was asked in its own file.

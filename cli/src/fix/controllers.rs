@@ -8,7 +8,7 @@ use cgward_node::live::controllers::{MissingCause, NEEDED_V2};
 use cgward_node::{Entry, Node, Root};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned, Step};
-use crate::doctor::controllers::{caused_by_units, needed_but_disabled};
+use cgward_node::doctor::controllers::{caused_by_units, needed_but_disabled};
 
 const UNITS: &str = "/etc/systemd/system";
 /// Drop-ins apply in order of name, and ours must apply last.

@@ -10,9 +10,9 @@ use cgward_policy::Driver;
 
 use super::driver_text;
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
-use crate::doctor::driver::in_use;
-use crate::doctor::findings::first_few;
-use crate::doctor::manual_steps::{self, place_of};
+use cgward_node::doctor::driver::in_use;
+use cgward_node::doctor::findings::first_few;
+use cgward_node::doctor::manual_steps::{self, place_of};
 
 /// Gives the kubelet's driver to each runc handler that has no pods.
 pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {

@@ -6,7 +6,7 @@ use cgward_node::containerd::{
 use cgward_policy::Driver;
 use serde_json::Value;
 
-use crate::edit::toml;
+use cgward_node::edit::toml;
 
 /// Edits one of containerd's files. A handler that the file does not mention yet goes under
 /// `plugin`. Returns `None` if the file has something other than a table where one is needed.

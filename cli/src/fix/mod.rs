@@ -1,5 +1,6 @@
 //! `cgward fix`: applies the remedies of `doctor` and `drift`.
 
+mod cgroups;
 mod controllers;
 mod driver;
 pub mod driver_text;
@@ -12,12 +13,12 @@ pub mod steps;
 use cgward_policy::finding::{Finding, Status};
 use clap::builder::PossibleValuesParser;
 
-use crate::doctor::CHECKS;
-use crate::drift;
-use crate::edit::{Change, Diffs, Journal, Purpose};
 use crate::exit::Exit;
 use crate::options::{Global, Target};
+use crate::repairs;
 use crate::report::Report;
+use cgward_node::doctor::CHECKS;
+use cgward_node::edit::{Change, Diffs, Purpose, UndoLog};
 use session::Session;
 
 #[derive(Debug, clap::Args)]
@@ -62,7 +63,7 @@ impl Args {
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
     // First of all, since a container may be frozen until then.
     let mut findings = match args.target.sysroot {
-        None => drift::repair::recover(args.dry_run).await,
+        None => repairs::recover(args.dry_run).await,
         Some(_) => Vec::new(),
     };
     let (of_node, changes) = match args.container {
@@ -87,9 +88,9 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<Exit> {
 
 async fn fix_node(args: &Args, global: &Global) -> anyhow::Result<(Vec<Finding>, Vec<Change>)> {
     let root = args.target.root()?;
-    let journal = (args.writes() || args.undo).then(|| Journal::open(&root, args.writes()));
+    let journal = (args.writes() || args.undo).then(|| UndoLog::open(&root, args.writes()));
     let journal = journal.transpose()?;
-    let records: Vec<_> = journal.iter().flat_map(Journal::records).cloned().collect();
+    let records: Vec<_> = journal.iter().flat_map(UndoLog::records).cloned().collect();
     let node = args.target.observe(&root, global).await;
     let config = node.config();
     let mut session = Session::new(global, root, node, journal.filter(|_| args.writes()));
@@ -113,7 +114,7 @@ async fn fix_node(args: &Args, global: &Global) -> anyhow::Result<(Vec<Finding>,
 }
 
 async fn mend_containers(args: &Args, global: &Global) -> anyhow::Result<Vec<Finding>> {
-    match drift::repair::run(global, args.container.as_deref(), !args.writes()).await {
+    match cgroups::run(global, args.container.as_deref(), !args.writes()).await {
         // The node's remedies matter most when containerd is down, so they are still reported.
         Err(error) if args.container.is_none() => {
             let message = format!("the containers were not looked at: {error:#}");

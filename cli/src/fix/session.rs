@@ -8,16 +8,16 @@ use cgward_policy::finding::{Finding, Status};
 use super::plan::FollowUp;
 use super::remedies::{self, Remedy};
 use super::steps;
-use crate::Global;
-use crate::doctor::{CHECKS, Check};
-use crate::edit::{Change, Journal, Purpose, Record};
+use crate::options::Global;
+use cgward_node::doctor::{CHECKS, Check};
+use cgward_node::edit::{Change, Purpose, Record, UndoLog};
 
 pub struct Session<'a> {
     global: &'a Global,
     root: Root,
     node: Node,
     /// `None` in a dry run.
-    journal: Option<Journal>,
+    journal: Option<UndoLog>,
     outcomes: Vec<Outcome>,
     changes: Vec<Change>,
 }
@@ -64,7 +64,7 @@ fn is_fault(finding: &Finding) -> bool {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(global: &'a Global, root: Root, node: Node, journal: Option<Journal>) -> Self {
+    pub fn new(global: &'a Global, root: Root, node: Node, journal: Option<UndoLog>) -> Self {
         Self { global, root, node, journal, outcomes: Vec::new(), changes: Vec::new() }
     }
 
@@ -105,7 +105,7 @@ impl<'a> Session<'a> {
             );
         }
         let purpose = Purpose::Fix(id.to_owned());
-        let write = |journal: &mut Journal, changes: &[Change]| journal.apply(&purpose, changes);
+        let write = |journal: &mut UndoLog, changes: &[Change]| journal.apply(&purpose, changes);
         self.carry_out(id, &plan.summary, staged, |_| plan.follow_up, write).await?;
         findings.retain(|each| is_fault(each) && !plan.covers.includes(each));
         Ok(())
@@ -126,7 +126,7 @@ impl<'a> Session<'a> {
     pub async fn undo(&mut self, id: &str, record: &Record) {
         let Some(remedy) = remedies::for_check(id) else { return };
         let mut staged = self.root.clone();
-        let write = |journal: &mut Journal, changes: &[Change]| journal.undo(record, changes);
+        let write = |journal: &mut UndoLog, changes: &[Change]| journal.undo(record, changes);
         let undone = async {
             record.stage_undo(&mut staged)?;
             self.carry_out(id, "restore the earlier files", staged, remedy.after_undo, write).await
@@ -146,7 +146,7 @@ impl<'a> Session<'a> {
         summary: &str,
         staged: Root,
         follow_up: impl FnOnce(&Node) -> FollowUp,
-        write: impl FnOnce(&mut Journal, &[Change]) -> Result<()>,
+        write: impl FnOnce(&mut UndoLog, &[Change]) -> Result<()>,
     ) -> Result<()> {
         let next = self.node.reread(&staged);
         if let Some(reason) = self.node.switch_under_pods(&next) {
@@ -196,7 +196,8 @@ impl<'a> Session<'a> {
         if let Some(reason) = self.node.restart_under_pods() {
             bail!("{unit} was not restarted: {reason}");
         }
-        steps::restart(unit).await.map(|()| format!("restarted {unit}"))
+        cgward_host::manager::restart(unit).await?;
+        Ok(format!("restarted {unit}"))
     }
 }
 

@@ -8,9 +8,10 @@ use cgward_host::{logind, manager};
 use cgward_node::live::PIN_UNIT;
 use tokio::time::{Instant, sleep};
 
+use super::cgroups;
 use super::plan::Step;
-use crate::doctor::findings::{count, format_duration};
-use crate::{Global, drift};
+use crate::options::Global;
+use cgward_node::doctor::findings::{count, format_duration};
 
 const RELOAD_DEADLINE: Duration = Duration::from_secs(10);
 const RELOAD_POLL: Duration = Duration::from_millis(50);
@@ -19,7 +20,10 @@ const RELOAD_POLL: Duration = Duration::from_millis(50);
 pub(super) async fn take(step: Step, global: &Global) -> Result<String> {
     match step {
         Step::ReloadSystemd => reload_systemd(global).await,
-        Step::StartPinUnit => restart(PIN_UNIT).await.map(|()| format!("{PIN_UNIT} is active")),
+        Step::StartPinUnit => {
+            manager::restart(PIN_UNIT).await?;
+            Ok(format!("{PIN_UNIT} is active"))
+        }
         Step::ReloadLogind(expected) => {
             let bus = Bus::system().await?;
             logind::reload(&bus).await?;
@@ -41,21 +45,15 @@ pub(super) async fn take(step: Step, global: &Global) -> Result<String> {
 /// A reload rewrites each container's files from its unit, which loses limits and can kill. So the
 /// units are put right first, and what no unit holds is restored afterwards.
 async fn reload_systemd(global: &Global) -> Result<String> {
-    let repaired = drift::repair::repair_all(global).await.context(
+    let repaired = cgroups::repair_all(global).await.context(
         "systemd was not reloaded, since that could reset the limits of running containers",
     )?;
     manager::reload(&Bus::to_systemd().await?).await?;
-    let restored = drift::repair::repair_all(global).await.context("after reloading systemd")?;
+    let restored = cgroups::repair_all(global).await.context("after reloading systemd")?;
     Ok(match repaired + restored {
         0 => "systemd was reloaded".to_owned(),
         repairs => {
             format!("systemd was reloaded, with {} to keep limits", count(repairs, "repair"))
         }
     })
-}
-
-pub async fn restart(unit: &str) -> Result<()> {
-    let is_active = manager::restart(&Bus::to_systemd().await?, unit).await?;
-    ensure!(is_active, "{unit} did not come up; see `journalctl -u {unit}`");
-    Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use cgward_node::{Entry, Node, Root};
 
 use super::removal;
-use crate::edit::{Change, Journal, Purpose, Record};
+use cgward_node::edit::{Change, Purpose, Record, UndoLog};
 
 /// Makes room for one more record of this purpose. The journal then holds at most three of them:
 /// the first, which knows the original files; the net effect of the later ones; and the new one,
@@ -13,7 +13,7 @@ pub fn before_adding(
     purpose: &Purpose,
     node: &Node,
     root: &Root,
-    journal: &mut Journal,
+    journal: &mut UndoLog,
 ) -> Result<()> {
     let records = journal.records().iter().filter(|record| record.purpose == *purpose);
     if *purpose == Purpose::Prerequisite {

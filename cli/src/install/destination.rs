@@ -10,8 +10,8 @@ use cgward_node::{Node, Root, Version};
 
 use super::handler::DEFAULT_NAME;
 use super::outcome::refusal;
-use crate::doctor::manual_steps::steps_to_leave_image;
-use crate::edit::toml;
+use cgward_node::doctor::manual_steps::steps_to_leave_image;
+use cgward_node::edit::toml;
 
 #[derive(Clone, Debug)]
 pub struct Destination {

@@ -3,17 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cgward_node::containerd::{Config, DRIVER_OPTION, Handler, Handlers, RUNC_TYPE, handler_keys};
+use cgward_node::containerd::{
+    Config, DRIVER_OPTION, Handler, Handlers, OUR_TYPE, RUNC_TYPE, handler_keys,
+};
 use cgward_node::{Node, Origin};
 use cgward_policy::Driver;
 use serde_json::{Map, Value, json};
 
 use super::outcome::refusal;
-use crate::edit::toml::{self, MARK};
 use crate::exit::Misuse;
+use cgward_node::edit::toml::{self, MARK};
 
 pub const DEFAULT_NAME: &str = "cgward";
-const OUR_TYPE: &str = "io.containerd.cgward.v2";
 
 /// Accepts a name that is valid in a RuntimeClass. Such a name is also safe as a TOML key and in a
 /// file name.

@@ -16,8 +16,8 @@ use tokio::time::timeout;
 
 use super::outcome::{Outcome, refusal};
 use super::stranding;
-use crate::Global;
 use crate::exit::Exit;
+use crate::options::Global;
 use crate::report::note;
 
 const ID: &str = "uninstall";

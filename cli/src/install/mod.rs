@@ -21,10 +21,10 @@ use cgward_node::{Node, Root};
 use cgward_policy::config::Mode;
 use cgward_policy::finding::Status;
 
-use crate::edit::{Change, Journal, Purpose, Record};
 use crate::exit::Exit;
 use crate::options::Global;
 pub use args::Args;
+use cgward_node::edit::{Change, Purpose, Record, UndoLog};
 use outcome::{Outcome, SERVED, refusal};
 use plan::InstallPlan;
 use restart::ContainerdService;
@@ -40,7 +40,7 @@ pub async fn run(args: Args, global: &Global) -> Result<Exit> {
 
 async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<()> {
     let root = args.target.root()?;
-    let mut journal = Journal::open(&root, args.writes())?;
+    let mut journal = UndoLog::open(&root, args.writes())?;
     let node = args.target.observe(&root, global).await;
     let shim = Shim::find(&node, &root, args.shim.as_deref())?;
     let plan = plan::plan(args, &node, &root, journal.records(), &shim.path)?;
@@ -153,7 +153,7 @@ async fn confirm(
 }
 
 /// Undoes every record after the first `kept`.
-fn roll_back(root: &Root, journal: &mut Journal, kept: usize) -> Result<()> {
+fn roll_back(root: &Root, journal: &mut UndoLog, kept: usize) -> Result<()> {
     while let Some(record) = journal.records().get(kept..).and_then(<[_]>::last).cloned() {
         let mut staged = root.clone();
         record.stage_undo(&mut staged)?;

@@ -4,10 +4,10 @@ use cgward_node::FileProblem;
 use cgward_policy::finding::{Finding, Status};
 use serde::Serialize;
 
-use crate::doctor::findings::of_problem;
-use crate::edit::{Change, Diffs, EditedSince};
 use crate::exit::Exit;
 use crate::report::{Format, Report};
+use cgward_node::doctor::findings::of_problem;
+use cgward_node::edit::{Change, Diffs, EditedSince};
 
 /// The id of the finding that says whether containerd has loaded the change.
 pub const SERVED: &str = "handler-served";

@@ -16,7 +16,7 @@ use super::destination::{self, Addition, Destination, is_generated};
 use super::handler::{self, NewHandler};
 use super::outcome::refusal;
 use super::removal;
-use crate::edit::{Change, Purpose, Record, toml};
+use cgward_node::edit::{Change, Purpose, Record, toml};
 
 /// The changes that make up one record of the journal. containerd can start after any step.
 pub struct InstallStep {

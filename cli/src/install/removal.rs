@@ -11,7 +11,7 @@ use cgward_node::root::{Entry, Root, file_name};
 use super::destination::{self, is_generated};
 use super::handler::marked_in;
 use super::outcome::refusal;
-use crate::edit::{Change, Record, toml};
+use cgward_node::edit::{Change, Record, toml};
 
 /// The files that may hold a handler of ours, and that are not generated.
 fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {

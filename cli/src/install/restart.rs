@@ -9,14 +9,14 @@ use cgward_host::bus::{Bus, Object};
 use cgward_host::systemd::{MANAGER, reset_failed, unit_path};
 use cgward_node::containerd::Handlers;
 use cgward_node::live::{Api, ApiError};
-use cgward_node::{Node, Version, socket};
+use cgward_node::{Node, Version, daemons};
 use cgward_policy::finding::{Finding, Status, Subject};
 use tokio::time::{Instant, sleep};
 
 use super::destination::is_generated;
 use super::outcome::{Outcome, refusal};
-use crate::fix::steps;
 use crate::options::Global;
+use cgward_host::manager;
 
 const LOST: &str = "container-lost";
 /// containerd reconnects to every shim before its CRI answers.
@@ -106,7 +106,7 @@ impl ContainerdService {
         if !self.restarts_itself {
             // After a few failed starts systemd refuses the next, which may be the rollback.
             let _ = reset_failed(&self.unit).await;
-            steps::restart(&self.unit).await?;
+            manager::restart(&self.unit).await?;
         }
         let give_up = Instant::now() + SERVE_DEADLINE;
         loop {
@@ -124,7 +124,7 @@ impl ContainerdService {
     }
 
     async fn ask(&self) -> Result<Api, ApiError> {
-        let channel = socket::connect(&self.socket).await;
+        let channel = daemons::connect(&self.socket).await;
         Api::ask(&channel.map_err(|e| ApiError::Unreachable(e.to_string()))?, self.version).await
     }
 

@@ -14,8 +14,8 @@ use nix::unistd::{AccessFlags, access};
 
 use super::handler::honours_runtime_path;
 use super::outcome::refusal;
-use crate::edit::{Change, remove_temporaries_beside};
 use crate::exit::Misuse;
+use cgward_node::edit::{Change, remove_temporaries_beside};
 
 pub const USUAL_PATH: &str = "/usr/local/bin/containerd-shim-cgward-v2";
 /// This file exists while the shim at the usual path is our copy. The shim itself is too large for

@@ -7,8 +7,8 @@ use cgward_node::Node;
 use cgward_node::live::Api;
 use cgward_policy::finding::{Finding, Status};
 
-use crate::doctor::findings::{count, first_few};
-use crate::doctor::required_plugin;
+use cgward_node::doctor::findings::{count, first_few};
+use cgward_node::doctor::required_plugin;
 
 const PODS: &str = "pods-stranded";
 const PLUGIN: &str = "nri-required";

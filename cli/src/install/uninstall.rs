@@ -14,10 +14,10 @@ use super::outcome::{Outcome, SERVED, refusal};
 use super::plan::others;
 use super::restart::ContainerdService;
 use super::{handler, removal, shim, stranding, users, validate};
-use crate::agent::label;
-use crate::edit::{Change, Journal, Purpose, Record, remove_if_empty, write_all};
 use crate::exit::Exit;
+use crate::label;
 use crate::options::{Global, Target};
+use cgward_node::edit::{Change, Purpose, Record, UndoLog, remove_if_empty, write_all};
 
 const ID: &str = "uninstall";
 
@@ -90,7 +90,7 @@ async fn check_unused(args: &Args, global: &Global, outcome: &mut Outcome) -> Re
 
 async fn uninstall(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<()> {
     let root = args.target.root()?;
-    let mut journal = Journal::open(&root, !args.dry_run)?;
+    let mut journal = UndoLog::open(&root, !args.dry_run)?;
     let records = journal.records().to_vec();
     let node = args.target.observe(&root, global).await;
     let installed = removal::installed(&node, &root, &records);
@@ -246,7 +246,7 @@ fn plan<'a>(
 fn remove_shim_files(
     args: &Args,
     root: &Root,
-    journal: &mut Journal,
+    journal: &mut UndoLog,
     outcome: &mut Outcome,
 ) -> Result<()> {
     let is_for_shim = |r: &&Record| matches!(r.purpose, Purpose::ShimFiles | Purpose::AuditMode(_));

@@ -8,7 +8,7 @@ use cgward_node::containerd::{CRI_PLUGINS, dump, handler_keys};
 use cgward_node::{Node, Root};
 
 use super::outcome::refusal;
-use crate::edit::toml;
+use cgward_node::edit::toml;
 
 /// Fails unless containerd loads the files of `next`, and finds in them the handler named.
 pub async fn with_containerd(next: &Node, staged: &Root, handler: Option<&str>) -> Result<()> {

@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use cgward_policy::verdict::quoted;
 
-use crate::Global;
 use crate::exit::{Exit, Misuse};
-use crate::pods::{Pod, Selection, names};
+use crate::options::Global;
 use crate::report::{Format, Report, clear_screen, output_is_closed};
-use crate::running::Running;
-use crate::usage::{Cgroups, Usage};
+use cgward_inventory::Inventory;
+use cgward_inventory::usage::Sampler;
+use cgward_policy::pods::{Pod, Selection, names};
+use cgward_policy::usage::Cgroups;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -37,13 +38,13 @@ impl Args {
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
-    let mut usage = begin(args, global).await?;
-    if args.selects() && usage.containers.is_empty() && usage.is_complete() {
+    let sampler = begin(args, global).await?;
+    if args.selects() && sampler.usage.containers.is_empty() && sampler.usage.is_complete() {
         let given: Vec<_> = args.namespace.iter().chain(&args.pod).map(String::as_str).collect();
         let message = format!("no running pod here matches {}", quoted(&given.join("/")));
         return Err(Misuse(message + "; `cgward tree` alone lists them all").into());
     }
-    usage = usage.sampled().await;
+    let mut usage = sampler.sampled().await;
     loop {
         if args.watch && global.output == Format::Text && io::stdout().is_terminal() {
             clear_screen()?;
@@ -55,8 +56,9 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
         let mut next = begin(args, global).await?;
-        next.since(&usage);
-        usage = next;
+        next.resume(usage);
+        next.read_all();
+        usage = next.usage;
     }
 }
 
@@ -66,21 +68,19 @@ pub async fn table(global: &Global) -> Result<(String, String)> {
     Ok((text::text(&usage), Report::new(usage.unknowns(), ()).findings_text()))
 }
 
-async fn begin(args: &Args, global: &Global) -> Result<Usage> {
-    let mut running = match Running::around(global, args.pod.as_deref()).await {
-        Err(error) if !args.selects() => {
-            return Usage::without_containerd(error, global, None).await;
-        }
-        running => running?,
-    };
-    if args.selects() {
-        running.require_pods()?;
-        let is_wanted = |pod: &&Pod| {
-            args.pod.as_ref().is_none_or(|name| names(name, &pod.subject))
-                && (args.namespace.is_none() || args.namespace == pod.subject.namespace)
-        };
-        let ids = running.pods.iter().filter(is_wanted).flat_map(Pod::ids).map(str::to_owned);
-        running.select(Selection { ids: ids.collect(), is_whole_pod: true });
+async fn begin(args: &Args, global: &Global) -> Result<Sampler> {
+    let mut inventory = Inventory::around(global.sources().await, args.pod.as_deref()).await?;
+    if !args.selects() {
+        let mut sampler = Sampler::of(&inventory).await?;
+        sampler.add_unnamed(&inventory, None);
+        return Ok(sampler);
     }
-    Usage::begin(&running).await
+    inventory.require_containers()?;
+    let is_wanted = |pod: &&Pod| {
+        args.pod.as_ref().is_none_or(|name| names(name, &pod.subject))
+            && (args.namespace.is_none() || args.namespace == pod.subject.namespace)
+    };
+    let ids = inventory.pods.iter().filter(is_wanted).flat_map(Pod::ids).map(str::to_owned);
+    inventory.select(Selection { ids: ids.collect(), is_whole_pod: true });
+    Sampler::of(&inventory).await
 }

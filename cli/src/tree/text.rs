@@ -9,7 +9,7 @@ use cgward_policy::quantity;
 use cgward_policy::table::Role;
 
 use crate::report::{paint, status_style};
-use crate::usage::{Chain, Container, Usage};
+use cgward_policy::usage::{Chain, Container, Usage};
 
 const NAME_WIDTH: usize = 29;
 const BAR_WIDTH: u64 = 4;
@@ -217,11 +217,12 @@ fn cut(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pods::tests::pod;
-    use crate::usage::chain::tests::{NODE, OWN, POD, QOS, busy, idle};
+    use cgward_policy::finding::Subject;
+    use cgward_policy::usage::examples::{NODE, OWN, POD, QOS, busy, idle};
 
     fn lines(pod_name: &str, container: &str) -> Vec<String> {
-        let subject = pod("shop", pod_name, "1", &[]).subject_of(container);
+        let [namespace, pod, container] = ["shop", pod_name, container].map(|it| Some(it.into()));
+        let subject = Subject { namespace, pod, container, handler: None };
         let app = Container { subject, cgroup: Some(OWN.into()), ..Container::default() };
         let sandbox = Container { is_sandbox: true, ..app.clone() };
         let mut own = busy(OWN, "20000 100000", 150, 4);

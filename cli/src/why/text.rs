@@ -4,9 +4,9 @@ use cgward_policy::finding::{Status, one_line};
 use cgward_policy::level::Level;
 use cgward_policy::table::Role;
 
-use super::cause::Cause;
 use crate::report::{paint, status_style};
-use crate::usage::{Chain, Usage};
+use cgward_policy::causes::Cause;
+use cgward_policy::usage::{Chain, Usage};
 
 const SHOWN: [(&str, Role); 4] = [
     ("CPU", Role::CpuQuota),

@@ -3,11 +3,13 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use cgward_host::Host;
 use cgward_host::bundle_state::BundleState;
-use cgward_host::record::{Event, RECORD_DIRECTORY};
+use cgward_host::record::RECORD_DIRECTORY;
 use cgward_policy::config::{Config, Rule};
+use cgward_policy::event::Event;
 use cgward_policy::finding::{Finding, Status, Subject, one_line};
 use cgward_policy::limit::Limit;
 use cgward_policy::rules::durability::describe;
@@ -42,7 +44,7 @@ impl Journal {
     pub fn record(&self, notes: Vec<Note>) {
         let event = |mut note: Note| {
             note.finding.subject = Some(self.subject.clone());
-            Event::now(&self.id, note)
+            Event::new(SystemTime::now(), &self.id, note)
         };
         let events: Vec<Event> = notes.into_iter().map(event).collect();
         if !events.is_empty()

@@ -73,7 +73,7 @@ impl ContainerGuard {
             if container.spec.resources == *stored {
                 container.spec.resources = current.asked.resources.clone();
             }
-            let Asked { wanted, gaps, records } = observer.asked(&container)?;
+            let Asked { wanted, gaps, records, .. } = observer.asked(&container)?;
             // Without a record, a resize could be taken for drift.
             gaps.into_iter().next().map_or(Ok(()), |gap| Err(io::Error::other(gap)))?;
             let wanted =

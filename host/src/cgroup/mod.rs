@@ -17,7 +17,7 @@ pub use mounts::Mounts;
 pub use statistics::Statistics;
 
 /// One cgroup: a directory in each hierarchy.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cgroup {
     version: CgroupVersion,
     /// Each path is relative to its mount and starts with a slash.
@@ -111,7 +111,7 @@ impl Cgroup {
 }
 
 /// Reads a file of cgroupfs or `/proc`.
-pub(crate) fn read_kernel_file(path: &Path) -> io::Result<String> {
+pub fn read_kernel_file(path: &Path) -> io::Result<String> {
     // Such files report no size, so start with room for most of them.
     let mut text = String::with_capacity(256);
     File::open(path)?.take(u64::MAX).read_to_string(&mut text)?;

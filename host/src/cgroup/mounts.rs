@@ -11,7 +11,7 @@ use procfs_core::process::MountInfo;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Mount {
     /// Empty for the unified hierarchy, which serves them all.
     pub controllers: Vec<String>,

@@ -7,44 +7,19 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
-use cgward_policy::verdict::Note;
-use serde::{Deserialize, Serialize};
+use cgward_policy::event::{Event, FORMAT_VERSION};
 
 pub const RECORD_DIRECTORY: &str = "/run/cgward";
-const FORMAT_VERSION: u32 = 1;
 /// A full file replaces the previous one, so all events together take about twice this.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const ALL_EVENTS: &str = "events";
 const KEPT_DIRECTORY: &str = "kept";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
-    version: u32,
-    /// Milliseconds since the epoch.
-    pub time: u64,
-    pub container_id: String,
-    #[serde(flatten)]
-    pub note: Note,
-}
-
-impl Event {
-    pub fn now(container_id: &str, note: Note) -> Self {
-        let time = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        Self { version: FORMAT_VERSION, time, container_id: container_id.to_owned(), note }
-    }
-
-    pub fn at(&self) -> Option<SystemTime> {
-        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.time))
-    }
-
-    fn key(&self) -> u64 {
-        let (Self { time, container_id, note, .. }, mut hasher) = (self, DefaultHasher::new());
-        (time, container_id, &note.finding.id, note.action, &note.finding.message)
-            .hash(&mut hasher);
-        hasher.finish()
-    }
+fn key(Event { time, container_id, note, .. }: &Event) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (time, container_id, &note.finding.id, note.action, &note.finding.message).hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Tells, of each read of the record, which events are new.
@@ -57,10 +32,10 @@ pub struct NewEvents {
 
 impl NewEvents {
     pub fn among<'a>(&mut self, record: &'a [Event]) -> Vec<&'a Event> {
-        let is_new = |event: &&Event| !self.seen.iter().any(|seen| seen.contains(&event.key()));
+        let is_new = |event: &&Event| !self.seen.iter().any(|seen| seen.contains(&key(event)));
         let new = record.iter().filter(is_new).collect();
         self.seen.swap(0, 1);
-        self.seen[0] = record.iter().map(Event::key).collect();
+        self.seen[0] = record.iter().map(key).collect();
         new
     }
 }
@@ -78,6 +53,11 @@ impl Record {
         worth_keeping.try_for_each(|event| kept::append(&self.0.join(KEPT_DIRECTORY), event))
     }
 
+    /// The file that each new event is appended to.
+    pub fn current_file(&self) -> PathBuf {
+        self.0.join(ALL_EVENTS).with_extension(file::CURRENT)
+    }
+
     /// The events, oldest first, and how many lines could not be read.
     pub fn read(&self) -> io::Result<(Vec<Event>, usize)> {
         // The copies are written last and read first, so one without an original is an old one.
@@ -85,9 +65,9 @@ impl Record {
         let names = [file::PREVIOUS, file::CURRENT];
         let latest = read_all(names.map(|it| self.0.join(ALL_EVENTS).with_extension(it)))?;
         let unreadable = copies.iter().chain(&latest).filter(|line| line.is_none()).count();
-        let mut known: HashSet<u64> = latest.iter().flatten().map(Event::key).collect();
+        let mut known: HashSet<u64> = latest.iter().flatten().map(key).collect();
         let mut events: Vec<Event> =
-            copies.into_iter().flatten().filter(|copy| known.insert(copy.key())).collect();
+            copies.into_iter().flatten().filter(|copy| known.insert(key(copy))).collect();
         events.sort_by_key(|event| event.time);
         events.extend(latest.into_iter().flatten());
         Ok((events, unreadable))
@@ -104,6 +84,9 @@ fn read_all(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<Vec<Option<E
 
 #[cfg(test)]
 mod tests {
+    use std::time::SystemTime;
+
+    use cgward_policy::verdict::Note;
     use std::fs;
 
     use cgward_policy::finding::Subject;
@@ -116,7 +99,7 @@ mod tests {
     fn event(time: u64, pod: &str, id: &str, action: Outcome) -> Event {
         let mut note = Note { action, ..Note::unknown(id, &"x".repeat(5000)) };
         note.finding.subject = Some(Subject { pod: Some(pod.into()), ..Subject::default() });
-        Event { time, ..Event::now(&time.to_string(), note) }
+        Event { time, ..Event::new(SystemTime::now(), &time.to_string(), note) }
     }
 
     #[test]
@@ -179,7 +162,9 @@ mod tests {
         let record = Record::at(directory.path().join("new"));
         let note = Note::unknown("verify", &"x".repeat(10_000));
         for number in 0..500 {
-            record.append(&[Event::now(&number.to_string(), note.clone())]).unwrap();
+            record
+                .append(&[Event::new(SystemTime::now(), &number.to_string(), note.clone())])
+                .unwrap();
         }
         let (events, unreadable) = record.read().unwrap();
         assert!((100..=210).contains(&events.len()), "{} events", events.len());
@@ -193,7 +178,7 @@ mod tests {
         fs::write(directory.path().join("events.jsonl"), format!("\n{line}\n{{\"version\":1,\"ti"))
             .unwrap();
         let record = Record::at(directory.path());
-        record.append(&[Event::now("d", Note::unknown("verify", "n"))]).unwrap();
+        record.append(&[Event::new(SystemTime::now(), "d", Note::unknown("verify", "n"))]).unwrap();
         let (events, unreadable) = record.read().unwrap();
         let actions: Vec<_> = events.iter().map(|event| event.note.action).collect();
         assert_eq!((actions, unreadable), (vec![Outcome::WouldRepair, Outcome::Unknown], 1));

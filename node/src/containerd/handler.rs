@@ -11,6 +11,7 @@ use crate::version::Version;
 
 pub const RUNC_TYPE: &str = "io.containerd.runc.v2";
 pub const DRIVER_OPTION: &str = "SystemdCgroup";
+pub const OUR_TYPE: &str = "io.containerd.cgward.v2";
 pub const OUR_SHIM: &str = "containerd-shim-cgward-v2";
 
 #[derive(Clone, Debug)]

@@ -18,6 +18,8 @@ use std::path::{Path, PathBuf};
 
 use cgward_policy::finding::Status;
 
+use cgward_proto::containerd::CRI_NAMESPACE;
+
 use crate::launch::Launch;
 use crate::layout::{ContainerdLayout, Layout};
 use crate::process::Process;
@@ -27,8 +29,8 @@ use crate::version::Version;
 pub use config::Config;
 pub use dump::{Dump, dump};
 pub use handler::{
-    DRIVER_OPTION, Handler, Handlers, OUR_SHIM, RUNC_TYPE, default_handler_keys, handler_keys,
-    ignores_runtime_path,
+    DRIVER_OPTION, Handler, Handlers, OUR_SHIM, OUR_TYPE, RUNC_TYPE, default_handler_keys,
+    handler_keys, ignores_runtime_path,
 };
 pub use merge::{CRI_PLUGINS, CRI_V1, CRI_V2, CRI_V3, Cause};
 pub use read_handler::is_same_option;
@@ -39,6 +41,8 @@ pub use syntax::{RefusedSyntax, refused_syntax};
 pub use traced_toml::TracedToml;
 pub use unread::UnreadFile;
 
+/// In containerd's state directory.
+pub const BUNDLES: &str = "io.containerd.runtime.v2.task";
 /// One series for each way of reading files.
 const SERIES: [Version; 3] = [Version::series(1, 7), Version::series(2, 0), Version::series(2, 3)];
 const SEARCH_PATH: [&str; 6] =
@@ -144,7 +148,7 @@ impl Containerd {
     pub fn bundles(&self) -> PathBuf {
         let configured = || self.config.as_ref().ok()?.state.clone();
         let state = self.launch.path(&["state"]).or_else(configured);
-        state.unwrap_or(self.home.state.clone()).join("io.containerd.runtime.v2.task/k8s.io")
+        state.unwrap_or(self.home.state.clone()).join(BUNDLES).join(CRI_NAMESPACE)
     }
 
     /// Finds a shim or a runtime as containerd would.

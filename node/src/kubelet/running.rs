@@ -11,7 +11,6 @@ use cgward_policy::quantity;
 use serde::Deserialize;
 
 use super::{Kubelet, NodeAllocatable, Settings};
-use crate::layout::Layout;
 use crate::process::Process;
 use crate::root::Root;
 
@@ -29,6 +28,7 @@ pub struct PodAllocation {
 
 #[derive(Clone, Debug)]
 pub struct RunningKubelet {
+    pub pid: i32,
     pub started: SystemTime,
     /// `None` unless they are surely the ones that it runs with: a file may have been edited since,
     /// and a program with a built-in kubelet adds settings of its own.
@@ -37,19 +37,18 @@ pub struct RunningKubelet {
 }
 
 impl RunningKubelet {
-    pub fn find() -> Option<Self> {
-        let (root, daemons) = (Root::live(), Process::daemons());
-        let process = Kubelet::process(&daemons)?;
-        let kubelet = Kubelet::read(&root, &Layout::detect(&root, Some(process)), Some(process))?;
+    pub(crate) fn of(kubelet: Kubelet, process: &Process) -> Self {
+        let root = Root::live();
         let is_current = |settings: &Settings| {
             process.name() == "kubelet"
                 && !settings.files.iter().any(|file| process.predates(&root, file))
         };
-        Some(Self {
+        Self {
+            pid: process.pid,
             started: process.started,
             directory: kubelet.directory,
             settings: kubelet.settings.ok().filter(is_current),
-        })
+        }
     }
 
     pub fn node_allocatable(&self) -> Option<&NodeAllocatable> {

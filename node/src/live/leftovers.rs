@@ -8,14 +8,16 @@ use cgward_proto::containerd::{CRI_NAMESPACE, Containerd};
 use cgward_proto::grpc::{Channel, Code};
 
 use crate::launch::Launch;
-use crate::process::Process;
+use crate::process::ProcessTable;
 
-/// The `cri-containerd-ID.scope` units whose container containerd does not know.
-pub async fn scopes(bus: &Bus, channel: &Channel) -> anyhow::Result<Vec<String>> {
+/// The `cri-containerd-ID.scope` units whose container containerd does not know. It is not asked
+/// about one that has a bundle.
+pub async fn scopes(bus: &Bus, bundles: &Path, channel: &Channel) -> anyhow::Result<Vec<String>> {
     let mut leaked = Vec::new();
     for unit in manager::loaded_units(bus).await? {
         let id = unit.strip_prefix("cri-containerd-").and_then(|rest| rest.strip_suffix(".scope"));
         if let Some(id) = id
+            && !bundles.join(id).exists()
             && is_forgotten(channel, CRI_NAMESPACE, id).await?
         {
             leaked.push(unit);
@@ -30,12 +32,10 @@ pub async fn scopes(bus: &Bus, channel: &Channel) -> anyhow::Result<Vec<String>>
 }
 
 /// The pids of this containerd's shims that have no child, and whose container it does not know.
-pub async fn shims(daemons: &[Process], channel: &Channel) -> anyhow::Result<Vec<i32>> {
+pub async fn shims(table: &ProcessTable, channel: &Channel) -> anyhow::Result<Vec<i32>> {
     let socket = channel.socket().canonicalize().ok();
     let mut leaked = Vec::new();
-    for shim in
-        daemons.iter().filter(|p| p.name().starts_with("containerd-shim") && !p.has_children)
-    {
+    for shim in table.childless_shims() {
         let launch = Launch { arguments: shim.arguments.clone(), ..Launch::default() };
         if let (Some(namespace), Some(id)) = (launch.flag(&["namespace"]), launch.flag(&["id"]))
             && launch.path(&["address"]).and_then(|path| path.canonicalize().ok()) == socket

@@ -17,12 +17,16 @@ use crate::launch::Launch;
 use crate::live::controllers::{self, Realtime};
 use crate::live::{EditedFile, Live, Observed, PIN_UNIT, Plugin, leftovers};
 use crate::node::Node;
-use crate::process::Process;
+use crate::process::{Process, ProcessTable};
 use crate::remembered::Remembered;
 use crate::root::{Root, file_name};
 use crate::version::Version;
 
-pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<&Channel>) -> Live {
+pub(super) async fn observe(
+    node: &Node,
+    table: &ProcessTable,
+    channel: Observed<&Channel>,
+) -> Live {
     let root = &Root::live();
     let tree = node.kubepods_tree();
     let mounts = Mounts::live().map_err(|error| format!("cannot find the cgroups: {error}"));
@@ -38,6 +42,7 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
         false => Err("systemd does not run".to_owned()),
     };
     let bus = || bus.as_ref().map_err(String::clone);
+    let bundles = node.containerd.bundles();
     let likely = [PIN_UNIT, &node.containerd.launch.unit];
     let pins = async {
         let bus = bus().and_then(|bus| is_v2.then_some(bus).ok_or("not cgroup v2".into()))?;
@@ -50,8 +55,8 @@ pub(super) async fn observe(node: &Node, daemons: &[Process], channel: Observed<
         pins,
         async { logind::delay(logind()?).await.map_err(text) },
         async { logind::shutdown_delayers(logind()?).await.map_err(text) },
-        async { leftovers::scopes(bus()?, channel.clone()?).await.map_err(text) },
-        async { leftovers::shims(daemons, channel.clone()?).await.map_err(text) },
+        async { leftovers::scopes(bus()?, &bundles, channel.clone()?).await.map_err(text) },
+        async { leftovers::shims(table, channel.clone()?).await.map_err(text) },
         runc_versions(node),
         config_refusal(node, root),
     );

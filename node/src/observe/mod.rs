@@ -12,6 +12,7 @@ use cgward_policy::config::{Config, ConfigError};
 
 use crate::cgroups::{self, KubepodsTree};
 use crate::containerd::{Containerd, Service};
+use crate::daemons;
 use crate::init::Init;
 use crate::kernel::Kernel;
 use crate::kubelet::{Kubelet, Settings};
@@ -22,10 +23,9 @@ use crate::logind::Logind;
 use crate::named_cgroups;
 use crate::node::Node;
 use crate::os_release::OsRelease;
-use crate::process::Process;
+use crate::process::ProcessTable;
 use crate::root::{Format, Root};
 use crate::runtime::{self, Runtime};
-use crate::socket;
 use crate::source::{FileProblem, Origin};
 use crate::version::Version;
 
@@ -63,12 +63,14 @@ impl Node {
     }
 
     async fn observe_live(root: &Root, init: Init, hints: &Hints) -> Self {
-        let daemons = Process::daemons();
-        let layout = Layout::detect(root, Kubelet::process(&daemons));
-        let kubelet = Kubelet::read(root, &layout, Kubelet::process(&daemons));
-        let (runtime, unversioned) = runtime::find(root, &layout, kubelet.as_ref(), &daemons, None);
+        let table = ProcessTable::read();
+        let processes = table.daemons();
+        let layout = Layout::detect(root, Kubelet::process(&processes));
+        let kubelet = Kubelet::read(root, &layout, Kubelet::process(&processes));
+        let (runtime, unversioned) =
+            runtime::find(root, &layout, kubelet.as_ref(), &processes, None);
         let address = hints.address.clone().unwrap_or_else(|| runtime.socket(&unversioned));
-        let channel = socket::connect(&address).await.map_err(|error| error.to_string());
+        let channel = daemons::connect(&address).await.map_err(|error| error.to_string());
         let containerd_version = async {
             let client = channel.clone().map(cgward_proto::containerd::Containerd);
             match async { client.ok()?.version().await.ok() }.await {
@@ -89,7 +91,7 @@ impl Node {
             _ => channel.as_ref().map_err(String::clone),
         };
         let mut node = Self::assemble(root, layout, init, kubelet, runtime, containerd, Some(api));
-        let live = live::observe(&node, &daemons, channel).await;
+        let live = live::observe(&node, &table, channel).await;
         node.missing_controllers.clone_from(&live.missing_controllers);
         node.live = Some(live);
         node

@@ -10,7 +10,7 @@ use crate::verdict::Fault;
 
 /// A container's memory, in bytes. Page cache is left out: the kernel can drop it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct MemoryInUse {
     /// The limit in force.
     pub limit: u64,
     /// Anonymous memory and tmpfs, which can only go to swap.
@@ -24,7 +24,7 @@ pub struct Usage {
 }
 
 /// The fault, if the limits lower the memory limit below what the container must keep.
-pub fn check(limits: &[Limit], usage: &Usage, version: CgroupVersion) -> Option<Fault> {
+pub fn check(limits: &[Limit], usage: &MemoryInUse, version: CgroupVersion) -> Option<Fault> {
     let limit = number(limits, Role::MemoryLimit).filter(|&limit| limit < usage.limit)?;
     let swap_limit = match number(limits, Role::SwapLimit).unwrap_or(usage.swap_limit) {
         total if version == CgroupVersion::V1 && total != MAX => total.saturating_sub(limit),

@@ -6,7 +6,7 @@ use cgward_policy::drift::{Problem, compare};
 use cgward_policy::limit;
 use cgward_policy::node::Ancestry;
 use cgward_policy::reconcile::{Action, Restrictions, reconcile};
-use cgward_policy::rules::memory_shrink::Usage;
+use cgward_policy::rules::memory_shrink::MemoryInUse;
 use cgward_policy::snapshot::{AfterReload, CgroupSnapshot};
 use cgward_policy::unit::{Defaults, Setting};
 use cgward_policy::wanted::{Wanted, recorded_resources};
@@ -108,7 +108,8 @@ fn the_memory_limit_is_lowered_only_if_the_workload_fits() {
     assert_eq!(case.problems(), [Some(Problem::Lost)]);
     let postponed = ["postpone", "MemoryMax=2147483648"];
     assert_eq!(case.changes(&[]), postponed, "the memory in use is unknown");
-    let using = |bytes| Some(Usage { limit: 2 << 30, pinned: bytes, ..Usage::default() });
+    let using =
+        |bytes| Some(MemoryInUse { limit: 2 << 30, pinned: bytes, ..MemoryInUse::default() });
     case.snapshot.memory = using(65 << 20);
     assert_eq!(case.changes(&[]), postponed);
     case.snapshot.memory = using(63 << 20);

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use cgward_node::{Version, socket};
+use cgward_node::{Version, daemons};
 use cgward_proto::containerd::Containerd;
 use cgward_proto::cri::{Container, ContainerState, Cri};
 use cgward_proto::grpc::Channel;
@@ -75,7 +75,7 @@ async fn attempt(
     minds_stops: bool,
     report: &impl Fn(Waiting),
 ) -> Result<Clearance, Waiting> {
-    let channel = socket::connect(address).await;
+    let channel = daemons::connect(address).await;
     let channel: Channel = channel
         .map_err(|_| Waiting::no_containerd(format!("cannot connect to {}", address.display())))?;
     let version = Containerd(channel.clone()).version().await.map_err(Waiting::no_containerd)?;

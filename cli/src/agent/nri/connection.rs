@@ -7,7 +7,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use cgward_node::{Hints, Node, Root, socket};
+use cgward_node::daemons::Daemons;
+use cgward_node::{Hints, Node, Root};
 use cgward_proto::cri::Cri;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, mpsc, watch};
@@ -85,7 +86,8 @@ impl Link {
     /// A containerd that requires the plugin creates no container without it, so that waiting for
     /// its stops would hold up the node for longer than connecting does.
     async fn clearance(&self, address: Option<PathBuf>) -> Clearance {
-        let (api, held_back) = (address.clone().unwrap_or_else(socket::find), Notify::new());
+        let (api, held_back) =
+            (address.clone().unwrap_or_else(|| Daemons::find(None).socket), Notify::new());
         let report = |waiting: Waiting| {
             if matches!(waiting.reason, Reason::StopUnderWay | Reason::NoLog) {
                 held_back.notify_one();

@@ -1,26 +1,26 @@
 //! Takes one container through its steps, in the order in which containerd reported them.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cgward_guard::container::{RunningContainer, RuntimeOptions};
 use cgward_guard::lifecycle::{FollowedContainer, Identity, Sandbox, Verdict};
 use cgward_host::Host;
 use cgward_host::LiveHost;
 use cgward_host::bundle_state::BundleState;
-use cgward_host::files::read_limited;
-use cgward_host::record::Event as Recorded;
+use cgward_inventory::Sources;
 use cgward_node::root::file_name;
 use cgward_nri::Changes;
 use cgward_nri::api::Event;
 use cgward_policy::config::Rule;
+use cgward_policy::event::Event as Recorded;
 use cgward_policy::finding::Subject;
-use cgward_policy::spec::{Edits, MAX_SPEC_BYTES, Spec};
+use cgward_policy::spec::{Edits, Spec};
 use cgward_policy::verdict::Note;
-use cgward_proto::containerd::{CRI_NAMESPACE, TaskStatus};
+use cgward_proto::containerd::CRI_NAMESPACE;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -28,7 +28,6 @@ use tokio::time::{Instant, sleep_until};
 use super::convert;
 use super::worker::{Call, Reply, Shared};
 use crate::report::note;
-use crate::running::Task;
 
 /// containerd does not report an update that has failed. One that it has not confirmed by then is
 /// taken to have.
@@ -46,7 +45,7 @@ struct Container {
     id: String,
     directory: PathBuf,
     /// Zero until it is known to have been started.
-    pid: u32,
+    pid: i32,
     followed: Option<FollowedContainer>,
     /// When to adopt it, unless a step makes that needless first.
     adopt_at: Option<Instant>,
@@ -100,14 +99,15 @@ pub(super) async fn follow(
 
 impl Container {
     async fn take(&mut self, Call { event, notice, sees_unified, reply }: Call) -> Result<()> {
-        let sandbox = Task::of_cri(&notice.pod.id, notice.pod.pid);
+        let (sources, sandbox_pid) = (self.shared.sources().await, notice.pod.pid.cast_signed());
+        let sandbox = || under_stock_shim(&sources, &notice.pod.id, sandbox_pid);
         self.note_pid(notice.container.pid);
         let unchanged = |_: &Edits| Changes::default();
         if event == Event::START_CONTAINER {
-            let Some((bundle, runtime)) = stock_runtime(&self.task())? else {
+            let Some((created, runtime)) = under_stock_shim(&sources, &self.id, self.pid)? else {
                 return leave_alone(reply);
             };
-            let (spec, pid) = (spec_in(&bundle)?, self.task().pid);
+            let (spec, pid) = (created.spec, self.pid);
             self.adopt_at = None;
             let answer = killing_if_refused(pid, answer(reply, unchanged));
             let describe = self.describer();
@@ -117,12 +117,12 @@ impl Container {
         }
         if event == Event::CREATE_CONTAINER {
             // A sandbox that has ended can start no container, and shows no shim.
-            let Some((bundle, runtime)) = stock_runtime(&sandbox)? else {
+            let Some((sandbox, runtime)) = sandbox()? else {
                 return leave_alone(reply);
             };
-            let (path, spec) = (spec_in(&bundle)?.cgroups_path, convert::spec_of(&notice));
+            let (path, spec) = (sandbox.spec.cgroups_path, convert::spec_of(&notice));
             self.followed(&spec, &runtime).await?.create(
-                Sandbox { cgroups_path: &path, pid: sandbox.pid },
+                Sandbox { cgroups_path: &path, pid: sandbox_pid },
                 sees_unified,
                 answer(reply, |edits| convert::create_changes(&spec.resources, edits)),
             );
@@ -136,7 +136,7 @@ impl Container {
             self.adopt().await?;
         }
         if self.followed.is_none() {
-            let Some((_, runtime)) = stock_runtime(&sandbox)? else { return leave_alone(reply) };
+            let Some((_, runtime)) = sandbox()? else { return leave_alone(reply) };
             self.followed(&convert::spec_of(&notice), &runtime).await?;
             self.adopt_at = (self.pid != 0).then(Instant::now);
         }
@@ -165,18 +165,14 @@ impl Container {
 
     async fn adopt(&mut self) -> Result<()> {
         self.adopt_at = None;
+        let sources = self.shared.sources().await;
         if self.pid == 0 {
-            let task = self.shared.containerd().await?.task(CRI_NAMESPACE, &self.id).await?;
-            let Some(task) =
-                task.filter(|task| task.status.enum_value() != Ok(TaskStatus::STOPPED))
-            else {
-                return Ok(());
-            };
-            ensure!(task.pid != 0, "its shim does not answer");
-            self.pid = task.pid;
+            // Without a pid it is yet to be started, which containerd will report.
+            self.pid = sources.pid_of(CRI_NAMESPACE, &self.id).await?.unwrap_or(0);
         }
-        let task = self.task();
-        let Some((_, runtime)) = stock_runtime(&task)? else { return Ok(()) };
+        let Some((_, runtime)) = under_stock_shim(&sources, &self.id, self.pid)? else {
+            return Ok(());
+        };
         let describe = self.describer();
         let container = describe().await?;
         // `ctr` can run containers in CRI's namespace too, and NRI reports nothing of those.
@@ -189,9 +185,12 @@ impl Container {
     }
 
     fn describer(&self) -> impl AsyncFn() -> io::Result<RunningContainer> + use<> {
-        let (shared, task) = (self.shared.clone(), self.task());
+        let (shared, id, pid) = (self.shared.clone(), self.id.clone(), self.pid);
         async move || {
-            let described = async { task.describe(&shared.containerd().await?, true).await };
+            let described = async { shared.sources().await.stored(CRI_NAMESPACE, &id, pid).await };
+            let described = async {
+                described.await.map(|(it, _)| RunningContainer { plugin_runs: true, ..it })
+            };
             described.await.map_err(|error| io::Error::other(format!("{error:#}")))
         }
     }
@@ -221,18 +220,14 @@ impl Container {
         Ok(self.followed.insert(followed))
     }
 
-    fn task(&self) -> Task {
-        Task::of_cri(&self.id, self.pid)
-    }
-
     fn note_pid(&mut self, pid: u32) {
         if pid != 0 {
-            self.pid = pid;
+            self.pid = pid.cast_signed();
         }
     }
 
     fn has_ended(&self) -> bool {
-        self.pid != 0 && self.task().has_exited()
+        self.pid != 0 && LiveHost::SHIM.has_exited(self.pid)
     }
 
     fn call_failed(&mut self, subject: Subject, error: &anyhow::Error) {
@@ -253,7 +248,7 @@ impl Container {
         }
         self.shared.disconnect();
         if !std::mem::replace(&mut self.is_retrying, true) {
-            record_unknown(&self.id, self.task().subject(), error);
+            record_unknown(&self.id, Spec::default().subject_in(CRI_NAMESPACE, &self.id), error);
         }
         self.adopt_at = Some(Instant::now() + RETRY);
     }
@@ -264,26 +259,26 @@ fn record_unknown(id: &str, subject: Subject, error: &anyhow::Error) {
         Note::unknown(Rule::Verify.id(), &format!("the plugin could not check it: {error:#}"));
     note(&format!("{subject}: {}", unknown.finding.message));
     unknown.finding.subject = Some(subject);
-    let _ = LiveHost::SHIM.record(&[Recorded::now(id, unknown)]);
+    let _ = LiveHost::SHIM.record(&[Recorded::new(SystemTime::now(), id, unknown)]);
 }
 
-/// The task's bundle and its runtime, if the stock shim runs it with a runtime like runc. `None`
-/// under cgward's own shim, which applies the rules itself, and for a task that has ended.
-fn stock_runtime(task: &Task) -> Result<Option<(PathBuf, RuntimeOptions)>> {
-    let shim = task.shim_pid().and_then(|pid| fs::read_link(format!("/proc/{pid}/exe")).ok());
+/// The task as it was created, and its runtime, if the stock shim runs it with a runtime like runc.
+/// `None` under cgward's own shim, which applies the rules itself, and for a task that has ended.
+fn under_stock_shim(
+    sources: &Sources,
+    id: &str,
+    pid: i32,
+) -> Result<Option<(RunningContainer, RuntimeOptions)>> {
+    let shim = sources.shim_of(pid).and_then(|pid| fs::read_link(format!("/proc/{pid}/exe")).ok());
     if !shim.is_some_and(|shim| file_name(&shim).starts_with("containerd-shim-runc")) {
         return Ok(None);
     }
-    let bundle = task.bundle().context("its bundle was not found")?;
-    let runtime = RuntimeOptions::of_bundle(&LiveHost::SHIM, &bundle)?;
+    let (created, _) = sources.created(CRI_NAMESPACE, id)?.context("its bundle was not found")?;
+    let bundle = created.bundle.as_deref().context("its bundle was not found")?;
+    let runtime = RuntimeOptions::of_bundle(sources.host, bundle)?;
     // Someone may have put our shim in the stock one's place.
-    let is_ours = BundleState::load(&LiveHost::SHIM, &bundle)?.is_some();
-    Ok((!is_ours && runtime.sandboxed_runtime("").is_none()).then_some((bundle, runtime)))
-}
-
-fn spec_in(bundle: &Path) -> Result<Spec> {
-    let bytes = read_limited(&bundle.join("config.json"), MAX_SPEC_BYTES);
-    bytes.and_then(|bytes| Ok(Spec::parse(&bytes)?)).context("cannot read its spec")
+    let is_ours = BundleState::load(sources.host, bundle)?.is_some();
+    Ok((!is_ours && runtime.sandboxed_runtime("").is_none()).then_some((created, runtime)))
 }
 
 /// A reply that is dropped instead counts as a check that failed.

@@ -25,7 +25,7 @@ use nix::sys::signal::SigSet;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::Global;
+use crate::options::Global;
 use crate::report::note;
 use announcer::Announcer;
 use connection::Link;
@@ -107,11 +107,12 @@ impl RunningPlugin {
         let _ = timeout(START_DEADLINE, known).await;
     }
 
-    /// Returns when it has connected, or waits for another reason, since it was as `before`.
-    pub async fn connection_changed(plugin: &mut Option<Self>, before: Option<Health>) {
-        if let (Some(Self { health, .. }), Some(before)) = (plugin, before)
-            && health.wait_for(|now| now.waiting != before.waiting).await.is_ok()
+    /// Returns when it has connected, or waits for another reason, since it was as `known`.
+    pub async fn connection_changed(plugin: &mut Option<Self>, known: &mut Option<Health>) {
+        if let (Some(Self { health, .. }), Some(known)) = (plugin, known)
+            && let Ok(now) = health.wait_for(|now| now.waiting != known.waiting).await
         {
+            *known = *now;
             return;
         }
         std::future::pending().await

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, mem};
 
-use anyhow::Result;
 use cgward_guard::apply::intent;
 use cgward_guard::lifecycle::PluginGuard;
 use cgward_host::LiveHost;
 use cgward_host::plugin_status::{CONTAINERS, PluginMode};
-use cgward_node::socket;
+use cgward_inventory::{Sources, pods};
+use cgward_node::daemons::Daemons;
 use cgward_nri::Changes;
 use cgward_nri::api::{Event, Notice};
-use cgward_proto::containerd::Containerd;
-use cgward_proto::cri::{ContainerState, Cri};
+use cgward_policy::pods::State;
+use cgward_proto::containerd::CRI_NAMESPACE;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -27,7 +27,6 @@ use super::container::{self, Step};
 use super::waiting::Waiting;
 use super::wind_up::wind_up;
 use crate::report::note;
-use crate::running::Task;
 
 /// containerd sends events only once it has read our answer to `Synchronize`. A container that
 /// starts before then is in the list that is taken after this pause.
@@ -60,7 +59,7 @@ pub(super) struct Shared {
     /// Containers are adopted one at a time, so that a call never queues behind many of them.
     pub adoptions: Semaphore,
     address: Option<PathBuf>,
-    containerd: RefCell<Option<Containerd>>,
+    sources: RefCell<Option<Rc<Sources>>>,
     tasks: RefCell<BTreeMap<String, ContainerTask>>,
 }
 
@@ -78,7 +77,7 @@ pub(super) async fn run(
         guard: PluginGuard::new(Arc::new(LiveHost::SHIM), announcer.args.nri_enforce),
         adoptions: Semaphore::new(1),
         address,
-        containerd: RefCell::default(),
+        sources: RefCell::default(),
         tasks: RefCell::default(),
     });
     let mut adopting: Option<JoinHandle<()>> = None;
@@ -98,7 +97,7 @@ pub(super) async fn run(
             Job::Call(call) => shared.send(&call.notice.container.id.clone(), Step::Call(call)),
             Job::Forget(id) => shared.forget(&id),
             Job::AdoptAll => {
-                shared.containerd.take();
+                shared.disconnect();
                 adopting
                     .replace(spawn_local(shared.clone().adopt_all()))
                     .inspect(JoinHandle::abort);
@@ -118,11 +117,6 @@ pub(super) async fn run(
     }
 }
 
-/// Whether a task has been made for the container since the list was taken.
-fn has_task(id: &str) -> bool {
-    Task::of_cri(id, 0).bundle().is_some()
-}
-
 /// Where a container's plan is saved. `None` for an id that is not a file's name.
 pub(super) fn directory_of(id: &str) -> Option<PathBuf> {
     let is_name = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
@@ -130,17 +124,17 @@ pub(super) fn directory_of(id: &str) -> Option<PathBuf> {
 }
 
 impl Shared {
-    pub async fn containerd(&self) -> Result<Containerd> {
-        if let Some(connected) = self.containerd.borrow().clone() {
-            return Ok(connected);
+    pub async fn sources(&self) -> Rc<Sources> {
+        if let Some(known) = self.sources.borrow().clone() {
+            return known;
         }
-        let channel = socket::connect(&self.address.clone().unwrap_or_else(socket::find)).await?;
-        Ok(self.containerd.borrow_mut().insert(Containerd(channel)).clone())
+        let found = Sources::new(&LiveHost::SHIM, Daemons::find(self.address.as_deref())).await;
+        self.sources.borrow_mut().insert(Rc::new(found)).clone()
     }
 
-    /// After a call has failed, the next one connects anew.
+    /// After a call has failed, the next one finds containerd and connects anew.
     pub fn disconnect(&self) {
-        self.containerd.take();
+        self.sources.take();
     }
 
     fn send(self: &Rc<Self>, id: &str, step: Step) {
@@ -172,19 +166,17 @@ impl Shared {
         });
     }
 
-    /// containerd starts NRI before it serves its own API, so this tries until that answers. The list
-    /// is CRI's, because that of the tasks leaves out each one whose shim is slow.
+    /// containerd starts NRI before it serves its own API, so this tries until that answers.
     async fn adopt_all(self: Rc<Self>) {
         let mut known: BTreeSet<String> = self.tasks.borrow().keys().cloned().collect();
         let saved = fs::read_dir(CONTAINERS).into_iter().flatten().flatten();
         known.extend(saved.filter_map(|entry| entry.file_name().into_string().ok()));
         let mut pause = ADOPTION_DELAY;
-        let containers = loop {
+        let (sources, pods) = loop {
             sleep(pause).await;
-            match async { anyhow::Ok(Cri(self.containerd().await?.0).list_containers().await?) }
-                .await
-            {
-                Ok(containers) => break containers,
+            let sources = self.sources().await;
+            match pods::list(&sources).await {
+                Ok(pods) => break (sources, pods),
                 Err(error) => {
                     note(&format!("NRI: cannot list the running containers yet: {error:#}"))
                 }
@@ -192,12 +184,13 @@ impl Shared {
             self.disconnect();
             pause = (2 * pause).min(Duration::from_secs(30));
         };
-        let exited = ContainerState::CONTAINER_EXITED.into();
-        for container in containers.iter().filter(|container| container.state != exited) {
+        let containers = pods.iter().flat_map(|pod| &pod.containers);
+        for container in containers.filter(|container| container.state != State::Exited) {
             known.remove(&container.id);
             self.send(&container.id, Step::Adopt);
         }
         // A container that has no task and is yet to start gets its plan again when it does.
+        let has_task = |id| sources.bundle(CRI_NAMESPACE, id).is_some_and(|it| sources.exists(&it));
         known.iter().filter(|id| !has_task(id)).for_each(|id| self.forget(id));
     }
 }

@@ -1,0 +1,188 @@
+//! Decides when the agent wakes, and for what. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use cgward_inventory::changes::Change;
+use cgward_inventory::monitor::Pass;
+
+/// A resize or a repair writes several files, which one look should cover.
+const AFTER_A_WRITE: Duration = Duration::from_millis(200);
+/// CRI knows of a start a moment after containerd has announced it, and pods start in groups.
+const AFTER_A_START: Duration = Duration::from_secs(2);
+/// Reloads and edits come in bursts, and systemd rewrites files for a moment after each reload.
+const AFTER_A_RELOAD: Duration = Duration::from_secs(2);
+/// However often things change, the agent works for at most a fifth of the time.
+const REST_FACTOR: u32 = 4;
+/// The net beneath the events. It also finds what causes none, such as a changed device filter.
+const FULL_PASS_EVERY: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Work {
+    pub changes: BTreeSet<Change>,
+    pub pass: Pass,
+    /// Whether `doctor`'s findings may have changed.
+    pub examines_node: bool,
+}
+
+pub struct Schedule {
+    interval: Duration,
+    next_scan: Instant,
+    next_full_pass: Instant,
+    /// With the time at which each is due. One without waits for the next scan.
+    pending: BTreeMap<Change, Option<Instant>>,
+    /// The least that the next scan does.
+    next_pass: Pass,
+    is_node_stale: bool,
+    /// No change is looked at before the first, and no scan is brought forward before the second.
+    rest: (Instant, Instant),
+    /// How soon a scan that did not reach the containers is repeated.
+    retry: Duration,
+}
+
+impl Schedule {
+    pub fn new(interval: Duration, now: Instant) -> Self {
+        Self {
+            interval,
+            next_scan: now,
+            next_full_pass: now + FULL_PASS_EVERY,
+            pending: BTreeMap::new(),
+            next_pass: Pass::Files,
+            is_node_stale: true,
+            rest: (now, now),
+            retry: AFTER_A_RELOAD,
+        }
+    }
+
+    pub fn note(&mut self, change: Change, now: Instant) {
+        let delay = match change {
+            Change::Cgroup(_) | Change::Ancestor(_) | Change::UnitFiles(_) => Some(AFTER_A_WRITE),
+            Change::Task(_) => Some(AFTER_A_START),
+            Change::Plan(_) | Change::Service => None,
+            Change::Configuration | Change::Reload | Change::Gap => {
+                if change != Change::Configuration {
+                    (self.next_pass, self.retry) = (Pass::Files, AFTER_A_RELOAD);
+                }
+                self.next_scan = self.next_scan.min((now + AFTER_A_RELOAD).max(self.rest.1));
+                None
+            }
+        };
+        self.is_node_stale |= !matches!(change, Change::Cgroup(_) | Change::Plan(_));
+        self.pending.entry(change).or_insert(delay.map(|delay| (now + delay).max(self.rest.0)));
+    }
+
+    /// Has the next scan run `doctor` too.
+    pub fn doubt_the_node(&mut self) {
+        self.is_node_stale = true;
+    }
+
+    /// Has it read every cgroup besides.
+    pub fn doubt_everything(&mut self) {
+        (self.next_pass, self.is_node_stale) = (Pass::Files, true);
+    }
+
+    pub fn next_wake(&self) -> Instant {
+        self.pending.values().flatten().copied().fold(self.next_scan, Instant::min)
+    }
+
+    /// What is due, with whatever will be in a moment.
+    pub fn take(&mut self, now: Instant) -> Work {
+        let is_scan = self.next_scan <= now;
+        let is_due =
+            |due: &mut Option<Instant>| is_scan || due.is_some_and(|it| it <= now + AFTER_A_WRITE);
+        let changes =
+            self.pending.extract_if(.., |_, due| is_due(due)).map(|(change, _)| change).collect();
+        if !is_scan {
+            return Work { changes, pass: Pass::Changes, examines_node: false };
+        }
+        let mut pass = std::mem::replace(&mut self.next_pass, Pass::Scan);
+        if self.next_full_pass <= now {
+            (pass, self.next_full_pass) = (Pass::Full, now + FULL_PASS_EVERY);
+        }
+        let examines_node = std::mem::take(&mut self.is_node_stale) || pass == Pass::Full;
+        Work { changes, pass, examines_node }
+    }
+
+    /// `busy` is the CPU time that the work took.
+    pub fn finish(&mut self, work: &Work, is_good: bool, busy: Duration, now: Instant) {
+        let rest = REST_FACTOR * busy;
+        // A lost limit must not wait for long because of a large pass before it.
+        self.rest.0 = now + rest.min(AFTER_A_RELOAD);
+        if work.pass >= Pass::Scan {
+            self.rest.1 = now + rest;
+            self.next_scan =
+                now + if is_good { self.interval } else { self.retry.max(rest).min(self.interval) };
+            self.retry = if is_good { AFTER_A_RELOAD } else { (2 * self.retry).min(self.interval) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// Does the next work, and says when that was.
+    fn step(schedule: &mut Schedule, is_good: bool, busy: Duration) -> (Instant, Work) {
+        let now = schedule.next_wake();
+        let work = schedule.take(now);
+        schedule.finish(&work, is_good, busy, now);
+        (now, work)
+    }
+
+    fn after_the_first_scan(busy: Duration) -> (Schedule, Instant) {
+        let mut schedule = Schedule::new(MINUTE, Instant::now());
+        let (now, first) = step(&mut schedule, true, busy);
+        assert_eq!((first.pass, first.examines_node), (Pass::Files, true));
+        (schedule, now)
+    }
+
+    #[test]
+    fn an_idle_node_gets_a_light_scan_each_interval_and_a_full_pass_each_hour() {
+        let (mut schedule, start) = after_the_first_scan(SECOND);
+        for minute in 1..=120 {
+            let (now, work) = step(&mut schedule, true, Duration::ZERO);
+            let pass = if minute % 60 == 0 { Pass::Full } else { Pass::Scan };
+            assert_eq!((now - start, work.pass), (minute * MINUTE, pass));
+            assert_eq!(work.examines_node, pass == Pass::Full);
+        }
+    }
+
+    #[test]
+    fn a_write_is_looked_at_alone_and_does_not_move_the_scan() {
+        let (mut schedule, start) = after_the_first_scan(Duration::ZERO);
+        let written = Change::Cgroup("/a".into());
+        schedule.note(Change::Plan("b".into()), start);
+        for _ in 0..2 {
+            schedule.note(written.clone(), start + SECOND);
+        }
+        let (now, work) = step(&mut schedule, true, Duration::ZERO);
+        assert_eq!(now, start + SECOND + AFTER_A_WRITE);
+        assert_eq!(
+            work,
+            Work { changes: [written].into(), pass: Pass::Changes, examines_node: false }
+        );
+        let (now, work) = step(&mut schedule, true, Duration::ZERO);
+        assert_eq!((now, work.changes), (start + MINUTE, [Change::Plan("b".into())].into()));
+    }
+
+    #[test]
+    fn reloads_take_a_fifth_of_the_time_and_do_not_hold_up_a_write() {
+        let (mut schedule, start) = after_the_first_scan(5 * SECOND);
+        schedule.note(Change::Reload, start);
+        schedule.note(Change::Cgroup("/a".into()), start);
+        assert_eq!(step(&mut schedule, true, Duration::ZERO).0, start + 2 * SECOND);
+        let (now, work) = step(&mut schedule, true, Duration::ZERO);
+        assert_eq!((now, work.pass, work.examines_node), (start + 20 * SECOND, Pass::Files, true));
+    }
+
+    #[test]
+    fn a_bad_scan_is_repeated_ever_later_until_the_interval() {
+        let (mut schedule, _) = after_the_first_scan(Duration::ZERO);
+        let times: Vec<_> = (0..8).map(|_| step(&mut schedule, false, Duration::ZERO).0).collect();
+        let pauses: Vec<_> = times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs()).collect();
+        assert_eq!(pauses, [2, 4, 8, 16, 32, 60, 60]);
+    }
+}

@@ -1,0 +1,232 @@
+//! Says when something on the node has changed: through inotify, and through containerd's events.
+
+mod tasks;
+mod watches;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use cgward_guard::ownership::main_path;
+use cgward_host::Host;
+use cgward_host::cgroup::Cgroup;
+use cgward_host::plugin_status::CONTAINERS;
+use cgward_host::record::RECORD_DIRECTORY;
+use cgward_host::unit_files::administrators_directories;
+use cgward_node::containerd::BUNDLES;
+use cgward_node::root::{Accesses, Format, file_name};
+use cgward_policy::CgroupVersion::{V1, V2};
+use cgward_policy::finding::Finding;
+use cgward_policy::limit::controller_of;
+use cgward_policy::table::{self, Kind, Role, V1_PERIOD};
+
+use self::tasks::Subscription;
+use self::watches::Watches;
+
+const SYSTEMD: &str = "/run/systemd";
+/// systemd keeps a link in here for each unit that runs.
+const RUNNING_UNITS: &str = "/run/systemd/units";
+const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
+/// `doctor` reads these too, but they change with each container and hold no configuration.
+const NOT_CONFIGURATION: [&str; 5] = ["/proc", "/sys", "/dev", RECORD_DIRECTORY, SYSTEMD];
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    /// A limit of the cgroup at this path was written, perhaps with the value that it had.
+    Cgroup(String),
+    /// The cgroup at this path has another upper limit, or passes other controllers down.
+    Ancestor(String),
+    /// A unit's file, or a directory of drop-ins, with this name.
+    UnitFiles(String),
+    /// The container with this id has started or ended, or has been removed.
+    Task(String),
+    /// The NRI plugin has begun or ceased to follow the container with this id.
+    Plan(String),
+    /// A service has started or stopped, or the kubelet has saved its state.
+    Service,
+    /// A file that `doctor` reads.
+    Configuration,
+    Reload,
+    /// Anything may have changed unseen: inotify's queue overflowed, or containerd came or went.
+    Gap,
+}
+
+pub struct Changes {
+    host: &'static dyn Host,
+    watches: Watches,
+    subscription: Option<Subscription>,
+    /// The path of the cgroup of each watched directory.
+    cgroups: BTreeMap<PathBuf, String>,
+    /// What each file that bears on the cgroups below held after its last write.
+    passed_down: BTreeMap<PathBuf, String>,
+    unit_directories: BTreeSet<PathBuf>,
+    configuration: Accesses,
+}
+
+impl Changes {
+    pub fn new(host: &'static dyn Host) -> Self {
+        let (subscription, cgroups, passed_down, unit_directories, configuration) =
+            Default::default();
+        let watches = Watches::new(host);
+        Self { host, watches, subscription, cgroups, passed_down, unit_directories, configuration }
+    }
+
+    /// Why changes of files go unseen, so that the caller must look at everything again and again.
+    pub fn failure(&self) -> Option<Finding> {
+        self.watches.failure()
+    }
+
+    /// After a failure, tries to watch again if `is_due`, or if the kernel's limits were raised.
+    pub fn recover(&mut self, is_due: bool) {
+        self.watches.recover(is_due);
+    }
+
+    pub fn follow_containerd(&mut self, socket: &Path) {
+        if self.subscription.as_ref().is_none_or(|it| it.socket != socket) {
+            self.subscription = Some(Subscription::start(socket));
+        }
+    }
+
+    /// Watches what `doctor` has looked at. Says whether any of it was not watched meanwhile.
+    pub fn watch_configuration(&mut self, mut accesses: Accesses) -> bool {
+        accesses.retain(|path, _| {
+            let is_units = administrators_directories().any(|it| path.starts_with(it));
+            (is_units || !NOT_CONFIGURATION.iter().any(|top| path.starts_with(top)))
+                && !path.iter().any(|name| name == BUNDLES)
+        });
+        self.configuration = accesses;
+        self.synchronize()
+    }
+
+    /// Watches these cgroups, those above them, and the unit files that may apply to them. Call it
+    /// before reading them, so that no write is missed.
+    pub fn watch_cgroups(&mut self, cgroups: impl Iterator<Item = Cgroup>) {
+        self.cgroups.clear();
+        for cgroup in cgroups {
+            for cgroup in std::iter::successors(Some(cgroup), Cgroup::parent) {
+                let before = self.cgroups.len();
+                let path = main_path(&cgroup);
+                self.cgroups.extend(directories(&cgroup).map(|it| (it, path.to_owned())));
+                if self.cgroups.len() == before {
+                    break;
+                }
+            }
+        }
+        self.passed_down
+            .retain(|file, _| file.parent().is_some_and(|it| self.cgroups.contains_key(it)));
+        self.unit_directories.clear();
+        for top in administrators_directories() {
+            let entries = self.host.list(&top).unwrap_or_default().into_iter();
+            let drop_ins = entries.filter(|it| it.is_directory && is_of_a_scope_or_slice(&it.name));
+            self.unit_directories.extend(drop_ins.map(|it| top.join(it.name)));
+            self.unit_directories.insert(top);
+        }
+        self.synchronize();
+    }
+
+    /// Whether a watched directory has been removed or replaced, so that it must be watched anew.
+    pub fn has_lost_a_watch(&self) -> bool {
+        self.watches.has_lost_one()
+    }
+
+    fn synchronize(&mut self) -> bool {
+        let of_configuration = self.configuration.iter().flat_map(|(path, access)| {
+            path.parent().into_iter().chain(access.is_listed.then_some(path.as_path()))
+        });
+        let others = self.cgroups.keys().chain(&self.unit_directories).map(PathBuf::as_path);
+        let fixed = [SYSTEMD, RUNNING_UNITS, CONTAINERS].map(Path::new);
+        self.watches.keep_only(of_configuration.chain(others).chain(fixed).collect())
+    }
+
+    /// Waits for at least one change. Dropping the future loses none.
+    pub async fn next(&mut self) -> Vec<Change> {
+        loop {
+            let of_containerd = async {
+                match &mut self.subscription {
+                    Some(subscription) => subscription.next().await,
+                    None => std::future::pending().await,
+                }
+            };
+            let paths = tokio::select! {
+                change = of_containerd => return vec![change],
+                paths = self.watches.changed() => paths,
+            };
+            let Some(paths) = paths else {
+                self.passed_down.clear();
+                return vec![Change::Gap];
+            };
+            let changes: Vec<Change> =
+                paths.iter().flat_map(|path| self.meaning_of(path)).collect();
+            if !changes.is_empty() {
+                return changes;
+            }
+        }
+    }
+
+    fn meaning_of(&mut self, path: &Path) -> Vec<Change> {
+        let (name, directory) = (file_name(path), path.parent().unwrap_or(path));
+        if let Some(cgroup) = self.cgroups.get(path) {
+            return vec![Change::Cgroup(cgroup.clone())];
+        } else if let Some(cgroup) = self.cgroups.get(directory).cloned() {
+            return self.meaning_in_cgroup(cgroup, path, &name);
+        }
+        let mut changes = Vec::new();
+        if directory == Path::new(SYSTEMD) && name.starts_with("generator") {
+            // Each reload makes the generators' output directories anew.
+            changes.push(Change::Reload);
+        } else if directory == Path::new(RUNNING_UNITS) && name.ends_with(".service") {
+            changes.push(Change::Service);
+        } else if directory == Path::new(CONTAINERS) {
+            changes.push(Change::Plan(name.into_owned()));
+        } else if self.unit_directories.contains(directory) {
+            let names = [file_name(directory), name].into_iter();
+            let names = names.filter(|name| is_of_a_scope_or_slice(name));
+            changes.extend(names.map(|name| Change::UnitFiles(name.into_owned())));
+        }
+        let listed = self.configuration.get(directory).filter(|access| access.is_listed);
+        changes.extend(self.configuration.get(path).or(listed).map(|access| match access.format {
+            Some(Format::SavedState) => Change::Service,
+            _ => Change::Configuration,
+        }));
+        changes
+    }
+
+    /// The kubelet writes its QoS classes every minute, and runtimes write each ancestor's
+    /// controllers. So those below are concerned only if the content has changed.
+    fn meaning_in_cgroup(&mut self, cgroup: String, path: &Path, name: &str) -> Vec<Change> {
+        let mut files = table::files(V1).chain(table::files(V2));
+        let resource = files.find(|(file, _)| file.is_named(name)).map(|(_, resource)| resource);
+        let passes_down = [SUBTREE_CONTROL, V1_PERIOD].contains(&name)
+            || resource.is_some_and(|it| it.kind == Kind::HardLimit || it.role == Role::SwapLimit);
+        let mut changes = Vec::new();
+        if passes_down {
+            let content = self.host.read_kernel_file(path).unwrap_or_default();
+            let is_parent = |directory: &Path| {
+                let mut after = self.cgroups.range(directory.to_owned()..).skip(1);
+                after.next().is_some_and(|(next, _)| next.starts_with(directory))
+            };
+            if path.parent().is_some_and(is_parent)
+                && self.passed_down.insert(path.to_owned(), content.clone()) != Some(content)
+            {
+                changes.push(Change::Ancestor(cgroup.clone()));
+            }
+        }
+        if resource.is_some() || name == V1_PERIOD || name.starts_with("devices.") {
+            changes.push(Change::Cgroup(cgroup));
+        }
+        changes
+    }
+}
+
+/// One directory on v2, and on v1 one in each hierarchy that has limits.
+fn directories(cgroup: &Cgroup) -> impl Iterator<Item = PathBuf> {
+    let mut controllers = BTreeSet::from(["devices"]);
+    if cgroup.version() == V1 {
+        controllers.extend(table::files(V1).map(|(file, _)| controller_of(file.name)));
+    }
+    controllers.into_iter().filter_map(|controller| cgroup.dir(controller))
+}
+
+fn is_of_a_scope_or_slice(name: &str) -> bool {
+    let unit = name.strip_suffix(".d").unwrap_or(name);
+    matches!(unit.rsplit('.').next(), Some("scope" | "slice"))
+}
