@@ -14,6 +14,7 @@ use zbus::connection::Builder;
 use zbus::zvariant::{DynamicDeserialize, DynamicType, OwnedValue};
 
 use crate::LastLook;
+use crate::private_socket::PrivateSocket;
 use crate::write_window::{self, WRITE_WINDOW};
 
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
@@ -70,8 +71,11 @@ impl Bus {
             // Connecting by address would start a thread.
             let stream = UnixStream::connect(socket).await?;
             let socket = stream.as_raw_fd();
-            let builder = Builder::unix_stream(stream);
-            let connection = if direct { builder.p2p() } else { builder }.build().await?;
+            let builder = match direct {
+                true => Builder::socket(PrivateSocket(stream)).p2p(),
+                false => Builder::unix_stream(stream),
+            };
+            let connection = builder.build().await?;
             Ok(Self { connection, socket })
         };
         within(CONNECT_DEADLINE, &format!("connecting to {socket}"), Box::pin(connecting)).await

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::sys::stat::Mode;
 
 /// Read access to a node's files: this machine's, a copy below a directory, or a simulated node's.
 pub trait Files: Sync {
@@ -49,9 +50,14 @@ impl Files for LiveFiles {
     }
 }
 
+/// For reading. musl's `open`, which `File::open` calls, makes a second system call each time.
+pub(crate) fn open(path: &Path, flags: OFlag) -> io::Result<File> {
+    Ok(openat(AT_FDCWD, path, flags | OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
 /// Reads a whole file, refusing one of more than `limit` bytes. A fifo cannot make it wait.
 pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    let file = open(path, OFlag::O_NONBLOCK)?;
     let too_large = || {
         io::Error::new(
             io::ErrorKind::FileTooLarge,
@@ -62,8 +68,9 @@ pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
         .ok()
         .filter(|&size| size <= limit)
         .ok_or_else(too_large)?;
-    let mut bytes = Vec::with_capacity(size + 1);
-    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    // A file of the kernel's, or a fifo, gives its size as zero.
+    let (mut bytes, most) = (Vec::with_capacity(size), if size == 0 { limit + 1 } else { size });
+    file.take(most as u64).read_to_end(&mut bytes)?;
     if bytes.len() > limit { Err(too_large()) } else { Ok(bytes) }
 }
 

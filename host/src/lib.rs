@@ -19,6 +19,7 @@ pub mod logind;
 pub mod manager;
 mod node;
 pub mod plugin_status;
+mod private_socket;
 pub mod record;
 pub mod systemd;
 mod unit;

@@ -14,6 +14,7 @@ mod manual;
 pub mod nodes;
 pub mod plugin;
 pub mod product;
+mod reference;
 pub mod results;
 pub mod runner;
 pub mod scenario;

@@ -13,6 +13,7 @@ use crate::machine::{Ingredients, Machine};
 use crate::manual;
 use crate::nodes::Node;
 use crate::product::{Product, ProductSource};
+use crate::reference;
 use crate::results::{Outcome, Results};
 use crate::scenario::{Kind, Scenario, Skip};
 use crate::scenarios;
@@ -154,6 +155,9 @@ impl TrialPlan<'_> {
                 programs.push((path, fs::read(file.path())?));
             }
         }
+        if let Some(directory) = &self.selection.reference {
+            programs.push((reference::PROGRAM.to_owned(), fs::read(directory.join("cgward"))?));
+        }
         let turn = self.held.is_none().then(|| Machine::acquire(title)).transpose()?;
         let machine = turn.as_ref().or(self.held).context("no guest")?;
         let start = if self.selection.keep { Machine::as_left } else { Machine::fresh };
@@ -163,7 +167,9 @@ impl TrialPlan<'_> {
         for (path, content) in programs {
             guest.write_program(&path, content)?;
         }
-        Ok((turn, started, Trial::new(guest, self.node, self.setup, self.selection.long)?))
+        let mut trial = Trial::new(guest, self.node, self.setup, self.selection.long)?;
+        trial.has_reference = self.selection.reference.is_some();
+        Ok((turn, started, trial))
     }
 }
 

@@ -41,6 +41,9 @@ pub struct Selection {
     /// Have the guest for the whole run, not in turns with other runs
     #[arg(long)]
     pub hold: bool,
+    /// Also run each `drift` with the cgward in this directory, and note how the findings differ
+    #[arg(long, value_name = "DIR")]
+    pub reference: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -12,6 +12,7 @@ use crate::cri::{Cri, PodBuilder, Runtime, Shim};
 use crate::guest::Guest;
 use crate::nodes::Node;
 use crate::plugin::{PATIENT, Plugin};
+use crate::reference;
 
 pub const MIB: i64 = 1 << 20;
 
@@ -29,6 +30,7 @@ pub struct Trial {
     pub node: &'static Node,
     pub shim: Shim,
     pub has_plugin: bool,
+    pub(crate) has_reference: bool,
     pub cri: Cri,
     guest: Guest,
     long: bool,
@@ -60,7 +62,16 @@ impl Trial {
     pub fn new(guest: Guest, node: &'static Node, setup: Setup, long: bool) -> Result<Self> {
         let shim = if setup == Setup::Cgward { Shim::Cgward } else { Shim::Stock };
         let (has_plugin, cri) = (setup == Setup::Nri, Cri::new(&guest)?);
-        let trial = Self { node, shim, has_plugin, cri, guest, long, notes: Mutex::default() };
+        let trial = Self {
+            node,
+            shim,
+            has_plugin,
+            has_reference: false,
+            cri,
+            guest,
+            long,
+            notes: Mutex::default(),
+        };
         if has_plugin {
             Plugin(&trial).set_up(PATIENT)?;
         }
@@ -107,7 +118,19 @@ impl Trial {
 
     /// Runs `cgward ARGUMENTS --output json`.
     pub fn cgward(&self, arguments: &str) -> Result<Report> {
-        let output = self.try_sh(format!("exec cgward {arguments} --output json"))?;
+        let report = self.report_of("cgward", arguments)?;
+        if self.has_reference && arguments.starts_with("drift") {
+            reference::compare(self, arguments, &report)?;
+            // Only without options does it trust the files.
+            if arguments != "drift" {
+                reference::compare(self, "drift", &self.report_of("cgward", "drift")?)?;
+            }
+        }
+        Ok(report)
+    }
+
+    pub(crate) fn report_of(&self, program: &str, arguments: &str) -> Result<Report> {
+        let output = self.try_sh(format!("exec {program} {arguments} --output json"))?;
         let json = serde_json::from_str(&output.stdout);
         let json = json.with_context(|| format!("cgward {arguments}: {output:?}"))?;
         Ok(Report { code: output.code, json })
@@ -116,8 +139,13 @@ impl Trial {
     /// "The shake": reloads systemd, then starts a scope in each of `slices`. A reload alone often
     /// changes nothing; the new scope makes systemd rewrite the cgroup files of the units there.
     pub fn shake(&self, slices: &[&str]) -> Result<()> {
-        let script = r#"systemctl daemon-reload
-            for slice; do systemd-run --quiet --scope --slice="$slice" true; done"#;
+        self.sh("systemctl daemon-reload")?;
+        self.realize(slices)
+    }
+
+    /// The second half of the shake.
+    pub fn realize(&self, slices: &[&str]) -> Result<()> {
+        let script = r#"for slice; do systemd-run --quiet --scope --slice="$slice" true; done"#;
         self.sh_with(script, slices).map(drop)
     }
 

@@ -14,6 +14,7 @@ use cgward_proto::containerd::{Containerd, TaskStatus};
 
 use crate::Sources;
 
+const SHIM_PATH: &str = "shim-binary-path";
 const MAX_LINE_BYTES: usize = 4096;
 
 /// A running container or sandbox.
@@ -90,12 +91,18 @@ impl Sources {
             return Ok(None);
         };
         let line = |name| self.line(&bundle, name);
-        let (pid, shim) = (line("init.pid")?.parse().unwrap_or(0), line("shim-binary-path")?);
+        let (pid, mut shim) = (line("init.pid")?.parse().unwrap_or(0), line(SHIM_PATH)?);
         let (spec, pod) = match Spec::parse_with_pod(&bytes) {
             // containerd may be in the middle of writing it.
             Err(_) if shim.is_empty() && pid == 0 => return Ok(None),
             parsed => parsed.context("cannot read its bundle's config.json")?,
         };
+        // containerd 2 names the shim only in the bundle that it was started for.
+        if shim.is_empty()
+            && let Some(sandbox) = pod.sandbox_id.as_ref().filter(|id| !id.contains('/'))
+        {
+            shim = self.line(&bundle.with_file_name(sandbox), SHIM_PATH)?;
+        }
         Ok(Some((self.describe(namespace, id, pid, runtime_type(&shim), spec), pod)))
     }
 

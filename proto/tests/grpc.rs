@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cgward_proto::containerd::Containerd;
 use cgward_proto::cri::Id;
 use cgward_proto::grpc::{Channel, Code, Error, MAX_MESSAGE_BYTES};
 use h2::server::SendResponse;
@@ -17,9 +16,13 @@ async fn answer(mut request: Request<h2::RecvStream>, mut respond: SendResponse<
             assert_eq!(request.headers()["containerd-namespace"], "k8s.io");
             sent
         }
-        "/containerd.services.tasks.v1.Tasks/List" => {
-            tokio::time::sleep(BRIEF * 4).await;
-            sent
+        "/test/Twice" => {
+            let mut stream = respond.send_response(Response::new(()), false).unwrap();
+            let both = [&sent[..], &sent[..]].concat();
+            for piece in [&both[..3], &both[3..sent.len() + 2], &both[sent.len() + 2..]] {
+                stream.send_data(Bytes::copy_from_slice(piece), false).unwrap();
+            }
+            return stream.send_trailers(HeaderMap::new()).unwrap();
         }
         "/test/Short" => sent.slice(..sent.len() - 1),
         "/test/Huge" => vec![0; MAX_MESSAGE_BYTES + 6].into(),
@@ -80,6 +83,13 @@ async fn bad_answers_are_errors() {
 }
 
 #[tokio::test]
-async fn the_list_of_tasks_may_take_longer_than_other_calls() {
-    assert_eq!(Containerd(connect(BRIEF).await).tasks("k8s.io").await.unwrap(), []);
+async fn a_stream_has_each_message_however_it_is_cut_and_then_fails() {
+    let (channel, request) = (connect(AMPLE).await, Id { id: "abc".into(), ..Id::new() });
+    let mut stream = channel.subscribe("test", "Twice", &request).await.unwrap();
+    for _ in 0..2 {
+        assert_eq!(stream.next::<Id>().await.unwrap(), request);
+    }
+    assert!(matches!(stream.next::<Id>().await, Err(Error::Protocol(_))));
+    let mut refused = channel.subscribe("test", "Missing", &request).await.unwrap();
+    assert_eq!(refused.next::<Id>().await.unwrap_err().code(), Some(Code::NotFound));
 }

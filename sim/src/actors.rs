@@ -166,7 +166,7 @@ pub(crate) fn resize(
 }
 
 /// What containerd says of a container now.
-pub(crate) fn describe(host: &SimHost, index: usize) -> RunningContainer {
+pub fn describe(host: &SimHost, index: usize) -> RunningContainer {
     let container = host.world().containers[index].clone();
     let runtime = if container.is_sandboxed { "runsc.v1" } else { "runc.v2" };
     RunningContainer {

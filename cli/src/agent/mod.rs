@@ -83,6 +83,8 @@ impl Args {
 }
 
 pub async fn run(args: Args, global: &Global) -> Result<Exit> {
+    // Where the kernel gives huge pages unasked, a thread's stack or the heap would take 2 MiB at once.
+    let _ = nix::sys::prctl::set_thp_disable(true);
     let mut plugin = None;
     let outcome = watch_node(&args, global, &mut plugin).await;
     if let Some(plugin) = plugin {

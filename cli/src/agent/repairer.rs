@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cgward_guard::apply::{Gate, Purpose, Scope};
+use cgward_guard::apply::{Gate, Purpose, Realized, Scope};
 use cgward_guard::repair::RepairOutcome;
 use cgward_guard::repair_backoff::{ATTEMPTS, Decision, RepairBackoff};
 use cgward_host::{Host, LiveHost, config};
@@ -147,6 +147,7 @@ impl Repairer {
         }
         let (started, reloads) =
             (Instant::now(), LiveHost::TOOL.last_reload() ^ self.reload_at_start);
+        let realized = Realized::default();
         for (target, first, files) in observed {
             let decision = match started.elapsed() > ROUND_LIMIT {
                 true => Decision::Later,
@@ -161,7 +162,8 @@ impl Repairer {
                 Decision::NothingToRepair => continue,
             };
             let scope = Scope { excluded: &excluded, files_only: false };
-            let (gate, cgroup) = (gate(target.subject(), &config), first.cgroup.path().to_owned());
+            let (gate, cgroup) =
+                (gate(target.subject(), &config).among(&realized), first.cgroup.path().to_owned());
             let repair = repairs::repair_target(&gate, &survey, target, first, scope).await;
             match repair.outcome {
                 RepairOutcome::Done => self.outcomes.done += 1,

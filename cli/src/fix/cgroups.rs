@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use cgward_guard::apply::{Gate, Purpose, Scope};
+use cgward_guard::apply::{Gate, Purpose, Realized, Scope};
 use cgward_host::LiveHost;
 use cgward_host::config::{CONFIG_PATH, load};
 use cgward_inventory::Inventory;
@@ -28,7 +28,7 @@ async fn repair_each(inventory: &Inventory, dry_run: bool) -> Result<Vec<Finding
         drift.finding.status != Status::Pass && !is_accepted && !is_among_the_steps
     };
     let (mut report, mut has_repaired_a_level) = (Vec::new(), false);
-    let mut said_of_the_node = BTreeSet::new();
+    let (mut said_of_the_node, realized) = (BTreeSet::new(), Realized::default());
     // All are observed first, so that they settle together before their repairs.
     for (target, mut look) in survey.look_at_all(Depth::Every, |look| look).await {
         // What was found may have followed from a cgroup above, which has been repaired since.
@@ -37,7 +37,8 @@ async fn repair_each(inventory: &Inventory, dry_run: bool) -> Result<Vec<Finding
         }
         if let Some(first) = look.observation.take() {
             let cgroup = first.cgroup.path().to_owned();
-            let gate = Gate::new(&LiveHost::TOOL, Purpose::Fix, target.subject(), config.clone());
+            let gate = Gate::new(&LiveHost::TOOL, Purpose::Fix, target.subject(), config.clone())
+                .among(&realized);
             let said = if dry_run || gate.files_to_repair(&first, Scope::default()).is_empty() {
                 let actions = gate.actions(&first, Scope::default());
                 let would = |steps| Finding::new(ID, Status::Warn, format!("would {steps}"));

@@ -13,6 +13,7 @@ mod in_time;
 pub mod intent;
 mod neighbours;
 mod preparation;
+mod realized;
 mod unit;
 
 use std::collections::BTreeSet;
@@ -36,6 +37,7 @@ use self::files::{FileWrite, write_all};
 pub use self::in_time::GROUNDS_WINDOW;
 pub(crate) use self::neighbours::was_disturbed;
 pub(crate) use self::preparation::UpdateLimits;
+pub use self::realized::Realized;
 use self::unit::Transaction;
 use crate::memory;
 use crate::observe::Observation;
@@ -106,11 +108,18 @@ pub struct Gate<'a> {
     subject: &'a Subject,
     /// As it was when the work began.
     config: Config,
+    realized: Option<&'a Realized>,
 }
 
 impl<'a> Gate<'a> {
     pub fn new(host: &'a dyn Host, purpose: Purpose, subject: &'a Subject, config: Config) -> Self {
-        Self { host, purpose, subject, config }
+        Self { host, purpose, subject, config, realized: None }
+    }
+
+    /// For one of many repairs in a row.
+    #[must_use]
+    pub fn among(self, realized: &'a Realized) -> Self {
+        Self { realized: Some(realized), ..self }
     }
 
     /// The gate for putting right what this one's own write has overwritten, which no setting stops.

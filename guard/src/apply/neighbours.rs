@@ -1,5 +1,6 @@
 //! The cgroups that a call to systemd can disturb: what they hold before it, and putting that back.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
@@ -88,12 +89,15 @@ fn inode_of(host: &dyn Host, cgroup: &Cgroup) -> io::Result<u64> {
 }
 
 /// Everything that systemd would change in the slices above `own` and in their other children.
+///
+/// It leaves out those in `safe`, and adds to that each slice that has nothing to lose.
 pub async fn at_risk(
     host: &dyn Host,
     manager: &dyn UnitManager,
     node: &Node,
     own: &Cgroup,
     defaults: Defaults,
+    safe: &mut BTreeSet<String>,
 ) -> Result<Vec<PreservedCgroup>, UnitError> {
     let units = UnitFiles::under(host, Path::new("/"));
     let look = |path: &str| {
@@ -110,7 +114,13 @@ pub async fn at_risk(
     };
     let mut first_look = Vec::new();
     for path in family_of(host, own)? {
-        first_look.extend(look(&path)?);
+        if !safe.contains(&path) {
+            match look(&path)? {
+                Some(neighbour) => first_look.push(neighbour),
+                // A scope may be a container that its runtime is still setting up.
+                None => safe.extend(path.ends_with(".slice").then_some(path)),
+            }
+        }
     }
     // systemd saves a unit before it writes the unit's cgroup. A neighbour that is being started or
     // resized therefore seems at risk for a moment, and restoring it would undo its new limits.

@@ -1,6 +1,7 @@
 //! The part of a repair that leaves things wrong for a moment, and so declares its intent first:
 //! a call to systemd, or a change of period on cgroup v1.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use super::files::write_text;
 use super::in_time::Checks;
 use super::intent::{FREEZER_STATE, Intent, IntentFile};
 use super::neighbours::{self, PreservedCgroup};
+use super::realized::SafeNeighbours;
 use super::{Failures, Gate, UnitError, Withheld, ensure_no_kill, limits_to_write};
 use crate::cgroup_files::{is_gone, read, read_text};
 use crate::observe::{Observation, unlisted_devices};
@@ -121,7 +123,11 @@ impl<'a> Transaction<'a> {
             (saved.clone().with_defaults(name, defaults), properties(actions));
         let in_memory = snapshot.loaded.as_ref().unwrap_or(&saved).with(&properties);
         let mut units = vec![saved.clone(), saved.with(&properties), in_memory.clone()];
-        let preserved = self.at_risk(&*manager, defaults, &units, actions).await?;
+        // A container's scope has every controller already, so its call changes nobody's.
+        let realized = self.gate.realized.filter(|_| owned.pid.is_some());
+        let mut safe = realized.map_or_else(|| SafeNeighbours::none(host), |it| it.take(host));
+        let skips_some = !safe.paths.is_empty();
+        let preserved = self.at_risk(&*manager, defaults, &units, actions, &mut safe.paths).await?;
         let memory_limits = self.memory_limits_written(&in_memory, &preserved)?;
         let gate = self.gate;
         let checks = Checks {
@@ -129,7 +135,10 @@ impl<'a> Transaction<'a> {
                 gate.check_grounds(target)
                     .and_then(|()| ensure_files_unchanged(host, target, actions))
             },
-            last_look: &|| last_look(host, target, &memory_limits),
+            last_look: &|| match skips_some && !safe.is_current(host) {
+                true => Err(Withheld::Changed.into()),
+                false => last_look(host, target, &memory_limits),
+            },
         };
         // On v1, systemd denies every device and then allows each again. A frozen container cannot
         // notice that.
@@ -170,7 +179,11 @@ impl<'a> Transaction<'a> {
             }
         }
         (self.intent, self.called, self.is_finished) = (calling, Some(units), finished.is_ok());
-        called.and(finished).map_err(UnitError::Failed)
+        called.and(finished).map_err(UnitError::Failed)?;
+        if let Some(realized) = realized {
+            realized.keep(safe);
+        }
+        Ok(())
     }
 
     /// What the call would change besides its purpose: in the unit's own cgroup, and in others.
@@ -180,6 +193,7 @@ impl<'a> Transaction<'a> {
         defaults: Defaults,
         units: &[Unit],
         actions: &[Action],
+        safe: &mut BTreeSet<String>,
     ) -> Result<Vec<PreservedCgroup>, UnitError> {
         let (host, Observation { cgroup: owned, snapshot, .. }) = (self.gate.host, self.target);
         let (cgroup, node, properties) = (owned.unit_cgroup(), &snapshot.node, properties(actions));
@@ -191,7 +205,7 @@ impl<'a> Transaction<'a> {
         limit::overlay(&mut files, asked);
         let files = neighbours::files_at_risk(node, &files, units);
         let own = PreservedCgroup::new(host, &cgroup, owned.unit.as_deref(), files)?;
-        let others = neighbours::at_risk(host, manager, node, &cgroup, defaults).await?;
+        let others = neighbours::at_risk(host, manager, node, &cgroup, defaults, safe).await?;
         Ok([own].into_iter().chain(others).collect())
     }
 

@@ -101,6 +101,7 @@ impl PodGuard {
             pending: Mutex::default(),
             cgroup: Default::default(),
             write_back: self.write_back.clone(),
+            realized: self.realized.clone(),
             kept_memory: Mutex::default(),
             has_ended: false.into(),
             admission_time: Duration::ZERO,

@@ -32,7 +32,7 @@ pub use self::admit::{Admission, Identity};
 use self::journal::Journal;
 pub use self::plugin::{FollowedContainer, PluginGuard, Sandbox, Verdict};
 pub use self::update::UpdateError;
-use crate::apply::{Gate, Purpose};
+use crate::apply::{Gate, Purpose, Realized};
 use crate::ownership::OwnedCgroup;
 use crate::write_back::WriteBack;
 use crate::{ancestry, lock};
@@ -42,6 +42,7 @@ pub struct PodGuard {
     host: Arc<dyn Host>,
     precedent: Mutex<Option<Precedent>>,
     write_back: Arc<WriteBack>,
+    realized: Arc<Realized>,
     /// False in a plugin that was told only to audit, whatever the configuration says.
     may_enforce: bool,
 }
@@ -49,7 +50,8 @@ pub struct PodGuard {
 impl PodGuard {
     pub fn new(host: Arc<dyn Host>) -> Self {
         let write_back = WriteBack::new(host.clone());
-        Self { host, precedent: Mutex::default(), write_back, may_enforce: true }
+        let (precedent, realized) = Default::default();
+        Self { host, precedent, write_back, realized, may_enforce: true }
     }
 }
 
@@ -71,6 +73,7 @@ pub struct ContainerGuard {
     /// Set once the container's process has been found in it.
     cgroup: OnceLock<OwnedCgroup>,
     write_back: Arc<WriteBack>,
+    realized: Arc<Realized>,
     kept_memory: Mutex<Option<KeptMemory>>,
     has_ended: AtomicBool,
     admission_time: Duration,
@@ -121,6 +124,7 @@ impl ContainerGuard {
 
     fn gate(&self, purpose: Purpose, judge: &Judge) -> Gate<'_> {
         Gate::new(&*self.host, purpose, &self.journal.subject, judge.config().clone())
+            .among(&self.realized)
     }
 
     fn enable_controllers(&self, plan: &ContainerPlan, judge: &mut Judge) {

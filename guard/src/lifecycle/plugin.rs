@@ -19,7 +19,7 @@ use cgward_policy::{CgroupVersion, Driver};
 
 use super::plugin_hold::Moment;
 use super::{ContainerGuard, Current, Identity, PodGuard};
-use crate::apply::Purpose;
+use crate::apply::{Purpose, Realized};
 use crate::container::{RunningContainer, RuntimeOptions};
 use crate::lock;
 use crate::observe::Observer;
@@ -33,6 +33,7 @@ pub type Verdict = Result<Edits, RuleRefusal>;
 pub struct PluginGuard {
     host: Arc<dyn Host>,
     write_back: Arc<WriteBack>,
+    realized: Arc<Realized>,
     enforces: bool,
 }
 
@@ -59,7 +60,7 @@ pub struct FollowedContainer {
 
 impl PluginGuard {
     pub fn new(host: Arc<dyn Host>, enforces: bool) -> Self {
-        Self { write_back: WriteBack::new(host.clone()), host, enforces }
+        Self { write_back: WriteBack::new(host.clone()), realized: Arc::default(), host, enforces }
     }
 
     pub async fn follow(
@@ -75,8 +76,9 @@ impl PluginGuard {
             ..Placement::unchecked(handler)
         };
         let precedent = Mutex::new(Some(sandbox.precedent()));
-        let (host, write_back) = (self.host.clone(), self.write_back.clone());
-        let pod = PodGuard { host, precedent, write_back, may_enforce: self.enforces };
+        let (host, write_back, realized) =
+            (self.host.clone(), self.write_back.clone(), self.realized.clone());
+        let pod = PodGuard { host, precedent, write_back, realized, may_enforce: self.enforces };
         let mut judge = config::judge(&*self.host);
         let guard = pod.unplanned(identity, spec, handler, runtime.is_crun(), &mut judge).await;
         guard.journal.write(judge, &[]);

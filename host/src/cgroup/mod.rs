@@ -4,17 +4,20 @@ mod huge_pages;
 mod mounts;
 mod statistics;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cgward_policy::CgroupVersion;
+use nix::fcntl::OFlag;
 
 pub use huge_pages::huge_page_sizes;
 use mounts::Mount;
 pub use mounts::Mounts;
 pub use statistics::Statistics;
+
+use crate::files::open;
 
 /// One cgroup: a directory in each hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,10 +115,15 @@ impl Cgroup {
 
 /// Reads a file of cgroupfs or `/proc`.
 pub fn read_kernel_file(path: &Path) -> io::Result<String> {
-    // Such files report no size, so start with room for most of them.
-    let mut text = String::with_capacity(256);
-    File::open(path)?.take(u64::MAX).read_to_string(&mut text)?;
-    Ok(text)
+    // The kernel fills a page with whole lines, so a read of much less has reached the end.
+    const SURELY_ALL: usize = 1024;
+    let (mut file, mut page) = (open(path, OFlag::empty())?, [0; 4096]);
+    let length = file.read(&mut page)?;
+    let mut bytes = page[..length].to_vec();
+    if length >= SURELY_ALL {
+        file.take(u64::MAX).read_to_end(&mut bytes)?;
+    }
+    String::from_utf8(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
 /// The controller list and path of each line of `/proc/PID/cgroup`. A path may hold colons.

@@ -1,6 +1,7 @@
 //! cgward against containerd's two shims, the stock one and the one in Rust. The figures of a ratio
 //! come from one boot, and are taken from the three shims in turn.
 
+mod agent;
 pub mod chart;
 mod checks;
 mod latency;
@@ -37,8 +38,11 @@ pub struct Sizes {
     #[arg(long, default_value_t = 60)]
     idle: u64,
     /// Seconds to watch the agent for, on an idle node
-    #[arg(long, default_value_t = 600)]
+    #[arg(long, default_value_t = 180)]
     agent: u64,
+    /// The numbers of containers, with sandboxes, at which the tool and the agent are measured
+    #[arg(long, value_delimiter = ',', default_values_t = [20, 200, 500])]
+    containers: Vec<usize>,
     /// The OCI runtime of the timings
     #[arg(long, value_enum, default_value_t = Runtime::Runc)]
     runtime: Runtime,
@@ -89,7 +93,10 @@ pub fn run(sizes: &Sizes) -> Result<()> {
     let machine = Machine::acquire("the benchmark")?;
     table::begin(SHIMS.map(|shim| shim.name));
     let parts = if sizes.only.is_empty() { Part::value_variants() } else { &sizes.only };
-    for part in parts {
+    let sizes_of = |part| if part == Part::Tools { &sizes.containers[..] } else { &[0] };
+    for (part, size) in
+        parts.iter().flat_map(|&part| sizes_of(part).iter().map(move |&it| (part, it)))
+    {
         // What one part leaves on the node would slow the next.
         let guest = machine.fresh(&node)?;
         product.install(&guest, node.node)?;
@@ -99,7 +106,7 @@ pub fn run(sizes: &Sizes) -> Result<()> {
             Part::Checks => checks::measure(&t, sizes),
             Part::Output => output::measure(&t),
             Part::Memory => memory::measure(&t, sizes),
-            Part::Tools => tools::measure(&t, sizes),
+            Part::Tools => tools::measure(&t, sizes, size),
             Part::Plugin => plugin::measure(&t, sizes),
         }?;
     }

@@ -1,82 +1,65 @@
-//! What the node tool and the agent take, on a node that the stock shim runs.
+//! What the node tool and the agent take, on nodes of several sizes that the stock shim runs.
 
-use std::thread::sleep;
-use std::time::Duration;
+use anyhow::{Result, ensure};
 
-use anyhow::Result;
-
-use super::{SHIMS, Sizes, cpu_in, cpu_milliseconds, interleave, main_pid, sum_in_proc, table};
+use super::{SHIMS, Sizes, agent, cpu_in, interleave, table};
 use crate::cri::KeptPod;
-use crate::plugin::{PATIENT, Plugin};
-use crate::trial::{MIB, Trial};
+use crate::plugin::{PATIENT, switch_nri_on};
+use crate::trial::{MIB, Trial, in_parallel};
 
 /// With its sandbox.
-const CONTAINERS_IN_A_POD: usize = 4;
-/// The numbers of containers at which the commands are timed.
-const NODE_SIZES: [usize; 2] = [20, 200];
-const SAMPLES: usize = 7;
+pub const CONTAINERS_IN_A_POD: usize = 4;
+const SAMPLES: usize = 5;
 /// The second for which `tree` and `why` wait between their two readings.
 const WAIT_MS: f64 = 1000.0;
-const PARTIES: [&str; 4] = ["systemd", "dbus-daemon", "containerd", "containerd-shim"];
+const DAEMONS: [&str; 4] = ["systemd", "dbus-daemon", "containerd", "containerd-shim"];
+const STATS: &str = "crictl --timeout 5m stats -o json";
+const DRIFT: &str = "cgward drift --output json";
 
-pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
-    let connection = t.cri.connect()?;
-    let mut pods = Vec::new();
-    for size in NODE_SIZES {
-        while pods.len() * CONTAINERS_IN_A_POD < size {
-            let slice = t.pod().memory(256 * MIB).prepare()?;
-            let handler = SHIMS[1].handler(sizes.runtime);
-            let uid = slice.config["metadata"]["uid"].as_str().unwrap_or_default();
-            let pod = KeptPod::run_as(&connection, &handler, &slice.parent, uid)?;
-            (1..CONTAINERS_IN_A_POD).try_for_each(|_| pod.run_container().map(drop))?;
-            pods.push(pod);
-        }
-        measure_commands(t, size, &pods[0].id)?;
-    }
-    if sizes.agent > 0 { measure_agent(t, sizes.agent) } else { Ok(()) }
-}
+pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
+    // The stock shim takes an instance for each container, and the kernel allows root only 128.
+    t.sh("sysctl fs.inotify.max_user_instances=8192")?;
+    let pods = in_parallel(2, 0..size / CONTAINERS_IN_A_POD, |_| {
+        let (connection, slice) = (t.cri.connect()?, t.pod().memory(256 * MIB).prepare()?);
+        let handler = SHIMS[1].handler(sizes.runtime);
+        let uid = slice.config["metadata"]["uid"].as_str().unwrap_or_default();
+        let pod = KeptPod::run_as(&connection, &handler, &slice.parent, uid)?;
+        (1..CONTAINERS_IN_A_POD).try_for_each(|_| pod.run_container().map(drop))?;
+        Ok((pod.id, slice.slice().unwrap_or_default().to_owned()))
+    })?;
+    // containerd's own polling would hide what the agent causes in it, so that is measured first.
+    let unseen = (sizes.agent > 0).then(|| agent::Unseen::measure(t)).transpose()?;
+    t.sh("sed -i /stats_collect_period/d /etc/containerd/config.toml")?;
+    switch_nri_on(t, PATIENT)?;
 
-fn measure_commands(t: &Trial, size: usize, pod: &str) -> Result<()> {
-    let why = format!("cgward why {pod}");
-    let commands = ["crictl stats -o json", DRIFT, "cgward tree", &why];
+    let why = format!("cgward why {}", pods[0].0);
+    let commands = [DRIFT, STATS, "cgward tree", &why];
     let mut times = interleave(SAMPLES, &commands, |command| Ok(timed(t, command)?.elapsed))?;
     times[2..].iter_mut().flatten().for_each(|time| *time -= WAIT_MS);
     let name = format!("`drift` over {size} containers, and `crictl stats -o json`, ms");
-    table::row(
-        &name,
-        (size == NODE_SIZES[1]).then_some(0.5),
-        &[times[1].clone(), times[0].clone()],
-    );
+    table::row(&name, Some(0.5), &times[..2]);
     table::row("`tree`, less its second of sampling", None, &times[2..3]);
     table::row("`why` for one pod, less the same", None, &times[3..]);
-    if size == NODE_SIZES[1] { divide_drift(t) } else { Ok(()) }
-}
 
-const DRIFT: &str = "cgward drift --output json";
-
-/// Says whose CPU a scan's time is.
-fn divide_drift(t: &Trial) -> Result<()> {
-    let (mut own, mut others) = (Vec::new(), PARTIES.map(|_| Vec::new()));
-    for _ in 0..SAMPLES {
-        let before = cpu_by_party(t)?;
-        own.push(timed(t, DRIFT)?.cpu);
-        let used = cpu_by_party(t)?.into_iter().zip(before).map(|(now, then)| now - then);
-        others.iter_mut().zip(used).for_each(|(samples, used)| samples.push(used));
-    }
-    table::row("The CPU of that `drift`: its own", None, &[own]);
-    for (party, samples) in PARTIES.into_iter().zip(others) {
-        table::row(&format!("The CPU of that `drift`: {party}"), None, &[samples]);
-    }
-    Ok(())
+    let slices: Vec<&str> = pods.iter().map(|(_, slice)| slice.as_str()).collect();
+    // A reload resets each container's swap limit, which is a failure only where there is swap.
+    t.sh("swapon /swap; systemctl daemon-reload")?;
+    slices.chunks(10).try_for_each(|slices| t.realize(slices))?;
+    let report = t.cgward("drift")?;
+    let lost = report.findings().iter().filter(|it| it["status"] == "fail").count();
+    ensure!(lost == size - pods.len(), "the reload has hit {lost} containers");
+    let times = interleave(SAMPLES, &commands[..2], |command| Ok(timed(t, command)?.elapsed))?;
+    table::row(&format!("`drift` over {size} after a reload, and the same, ms"), Some(1.5), &times);
+    unseen.map_or(Ok(()), |unseen| agent::measure(t, sizes.agent, size, &unseen))
 }
 
 /// In milliseconds.
-struct Timed {
-    elapsed: f64,
-    cpu: f64,
+pub struct Timed {
+    pub elapsed: f64,
+    pub cpu: f64,
 }
 
-fn timed(t: &Trial, command: &str) -> Result<Timed> {
+pub fn timed(t: &Trial, command: &str) -> Result<Timed> {
     // cgward's exit code is 1 or 2 for findings.
     let script = r#"exec bash -c 'TIMEFORMAT="%R %U %S"; { time $0 >/dev/null 2>&3; } 3>&2 2>&1
         (( $? < 3 ))' "$1""#;
@@ -88,35 +71,10 @@ fn timed(t: &Trial, command: &str) -> Result<Timed> {
     Ok(Timed { elapsed, cpu: user + system })
 }
 
-/// The milliseconds that each of [`PARTIES`] has used so far.
-fn cpu_by_party(t: &Trial) -> Result<[f64; 4]> {
-    let mut used = [0.0; 4];
+/// The milliseconds that systemd, the bus, containerd and the shims have used so far.
+pub fn cpu_of_daemons(t: &Trial) -> Result<f64> {
     // A process may end between the listing and the reading.
-    for stat in t.sh("cat /proc/[0-9]*/stat 2>/dev/null || true")?.lines() {
-        if let Some(party) = PARTIES.iter().position(|name| stat.contains(&format!("({name})"))) {
-            used[party] += cpu_in(stat)?;
-        }
-    }
-    Ok(used)
-}
-
-/// containerd keeps its default here, and asks for every container's stats each second.
-fn measure_agent(t: &Trial, seconds: u64) -> Result<()> {
-    t.sh("sed -i /stats_collect_period/d /etc/containerd/config.toml")?;
-    let plugin = Plugin(t);
-    plugin.set_up(PATIENT)?;
-    plugin.wait_until_adopted(NODE_SIZES[1] - NODE_SIZES[1] / CONTAINERS_IN_A_POD)?;
-    let pids = [main_pid(t, "cgward-agent")?, main_pid(t, "containerd")?];
-    let used = || interleave(1, &pids, |&pid| cpu_milliseconds(t, pid));
-    let (before, mut memory) = (used()?, Vec::new());
-    for _ in 0..seconds.div_ceil(10) {
-        sleep(Duration::from_secs(10));
-        memory.push(sum_in_proc(t, pids[0], "smaps_rollup", "Pss")?);
-    }
-    let spent = used()?.into_iter().zip(before).map(|(now, then)| vec![now[0] - then[0]]);
-    let name =
-        format!("CPU of the agent with NRI, and of containerd, in {seconds} idle seconds, ms");
-    table::row(&name, Some(0.1), &spent.collect::<Vec<_>>());
-    table::row("PSS of that agent, KiB", None, &[memory]);
-    Ok(())
+    let stats = t.sh("cat /proc/[0-9]*/stat 2>/dev/null || true")?;
+    let is_daemon = |stat: &&str| DAEMONS.iter().any(|name| stat.contains(&format!("({name})")));
+    stats.lines().filter(is_daemon).map(cpu_in).sum()
 }

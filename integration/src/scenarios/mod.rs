@@ -13,6 +13,7 @@ mod doctor;
 mod driver;
 mod incidents;
 mod install;
+mod inventory;
 mod limits;
 mod lying_runtime;
 mod model;
@@ -53,7 +54,9 @@ const TOPICS: &[&[Scenario]] = &[
     install::packages::SCENARIOS,
     install::faults::SCENARIOS,
     install::removal::SCENARIOS,
+    inventory::SCENARIOS,
     agent::SCENARIOS,
+    agent::changes::SCENARIOS,
     nri::plugin::SCENARIOS,
     nri::connecting::SCENARIOS,
     nri::mishaps::SCENARIOS,

@@ -230,3 +230,79 @@ fn is_of_a_scope_or_slice(name: &str) -> bool {
     let unit = name.strip_suffix(".d").unwrap_or(name);
     matches!(unit.rsplit('.').next(), Some("scope" | "slice"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use cgward_host::LiveHost;
+    use cgward_host::cgroup::Mounts;
+    use cgward_node::Root;
+
+    use super::*;
+
+    /// The changes of a pod's cgroup and its container's, in a directory that stands in for them.
+    fn watching(top: &Path) -> Changes {
+        fs::create_dir_all(top.join("pod/app")).unwrap();
+        let mut changes = Changes::new(&LiveHost::SHIM);
+        changes.watch_cgroups([Mounts::unified(top).cgroup("/pod/app")].into_iter());
+        changes
+    }
+
+    #[tokio::test]
+    async fn only_a_limits_file_counts_and_only_a_new_value_concerns_those_below() {
+        let top = tempfile::tempdir().unwrap();
+        let mut changes = watching(top.path());
+        let (app, pod) = (Change::Cgroup("/pod/app".into()), Change::Cgroup("/pod".into()));
+        let below = Change::Ancestor("/pod".into());
+        for (file, text, expected) in [
+            ("pod/app/memory.max", "1", vec![app.clone()]),
+            ("pod/app/hugetlb.2MB.max", "1", vec![app]),
+            ("pod/memory.max", "1", vec![below.clone(), pod.clone()]),
+            ("pod/memory.max", "1", vec![pod.clone()]),
+            ("pod/cpu.weight", "1", vec![pod.clone()]),
+            ("pod/memory.max", "2", vec![below.clone(), pod]),
+            ("pod/cgroup.subtree_control", "cpu", vec![below]),
+        ] {
+            for noise in ["pod/app/memory.events", "pod/app/cgroup.procs"] {
+                fs::write(top.path().join(noise), "1").unwrap();
+            }
+            fs::write(top.path().join(file), text).unwrap();
+            assert_eq!(changes.next().await, expected, "{file}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_cgroup_that_is_made_anew_is_watched_anew() {
+        let top = tempfile::tempdir().unwrap();
+        let (mut changes, app) = (watching(top.path()), top.path().join("pod/app"));
+        assert!(!changes.has_lost_a_watch());
+        fs::remove_dir(&app).unwrap();
+        fs::create_dir(&app).unwrap();
+        assert_eq!(changes.next().await, [Change::Cgroup("/pod/app".into())]);
+        assert!(changes.has_lost_a_watch());
+        changes.watch_cgroups([Mounts::unified(top.path()).cgroup("/pod/app")].into_iter());
+        fs::write(app.join("cpu.max"), "max").unwrap();
+        assert_eq!(changes.next().await, [Change::Cgroup("/pod/app".into())]);
+    }
+
+    #[tokio::test]
+    async fn configuration_is_what_was_read_or_listed_even_if_it_was_absent() {
+        let top = tempfile::tempdir().unwrap();
+        let path = |name: &str| top.path().canonicalize().unwrap().join(name);
+        fs::create_dir(path("conf.d")).unwrap();
+        let (root, mut changes) = (Root::live().recording(), Changes::new(&LiveHost::SHIM));
+        root.read(path("config.toml")).unwrap();
+        root.list(path("conf.d")).unwrap();
+        assert!(changes.watch_configuration(root.accesses()));
+        assert!(!changes.watch_configuration(root.accesses()));
+        for (name, counts) in
+            [("config.toml", true), ("conf.d/a.toml", true), ("cgward.prom", false)]
+        {
+            let expected = Vec::from_iter(counts.then_some(Change::Configuration));
+            assert_eq!(changes.meaning_of(&path(name)), expected, "{name}");
+        }
+        fs::write(path("conf.d/a.toml"), "").unwrap();
+        assert_eq!(changes.next().await, [Change::Configuration]);
+    }
+}

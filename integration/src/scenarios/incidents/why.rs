@@ -135,7 +135,7 @@ fn without_containerd(t: &Trial) -> Result<()> {
     let [app] = site.start([Wish { name: "web", millicores: Some(200), ..Wish::default() }])?;
     app.run(SPIN)?;
     let id = format!("{:.12}", app.id);
-    let ensure_shown = |cgward: &str, missing: &str| {
+    let ensure_shown = |cgward: &str, missing: &str, name: &str| {
         let tree = t.try_sh(format!("{cgward} tree"))?;
         let has_row = |name: &str, limit: &str| {
             tree.stdout.lines().any(|line| line.trim().starts_with(name) && line.contains(limit))
@@ -144,7 +144,7 @@ fn without_containerd(t: &Trial) -> Result<()> {
         ensure!(
             tree.code == 2
                 && complaints == 1
-                && has_row(&id, "/200m")
+                && has_row(name, "/200m")
                 && has_row("dbus.service", ""),
             "tree exits with {}:\n{}",
             tree.code,
@@ -154,9 +154,10 @@ fn without_containerd(t: &Trial) -> Result<()> {
         ensure!(why.contains("cpu-throttled") && why.contains(missing), "why says:\n{why}");
         Ok(())
     };
-    ensure_shown("setpriv --reuid 65534 --regid 65534 --clear-groups cgward", "run as root")?;
+    ensure_shown("setpriv --reuid 65534 --regid 65534 --clear-groups cgward", "run as root", &id)?;
     t.sh("systemctl stop containerd")?;
-    ensure_shown("cgward", "start containerd")?;
+    // Root can read its name in its bundle.
+    ensure_shown("cgward", "start containerd", "app")?;
 
     t.sh("pkill -KILL containerd-shim; rm -rf /etc/containerd /usr/bin/containerd* /lib/systemd/system/containerd.service
         mv /run/containerd/io.containerd.runtime.v2.task/k8s.io /run/containerd/moved")?;

@@ -1,5 +1,7 @@
 //! `cgward agent` under its systemd unit, and the monitoring files of `deploy/`.
 
+pub mod changes;
+
 use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::process::Command;
@@ -110,7 +112,7 @@ fn repair(t: &Trial) -> Result<()> {
     start(t, "--interval 3600 --repair")?.ensure(&drifted, 0)?;
     ensure_eq("the repaired limit", cgroup.memory()?, 64 * MIB)?;
 
-    // The next scan is an hour away, so only the reload can bring this repair about.
+    // The next scan is an hour away, so only an event can bring this repair about.
     t.sh(format!(
         "systemctl set-property --runtime {} {property}=56M; systemctl daemon-reload",
         app.scope()
