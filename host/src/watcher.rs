@@ -19,6 +19,9 @@ const CHANGES: AddWatchFlags = AddWatchFlags::IN_MODIFY
     .union(AddWatchFlags::IN_DELETE)
     .union(AddWatchFlags::IN_MOVE);
 
+/// A read returns a page of events, and the kernel queues 16,384 by default.
+const READS_OF_A_FULL_QUEUE: usize = 256;
+
 pub(crate) struct InotifyWatcher {
     inotify: Inotify,
     /// A copy of the same descriptor, registered with the async runtime.
@@ -71,7 +74,9 @@ impl Watcher for InotifyWatcher {
 
     async fn changed(&self) -> io::Result<Vec<PathBuf>> {
         let read = |_: &_| Ok(self.inotify.read_events()?);
-        let events = self.readiness.async_io(Interest::READABLE, read).await?;
+        let mut events = self.readiness.async_io(Interest::READABLE, read).await?;
+        let more = std::iter::from_fn(|| self.inotify.read_events().ok());
+        events.extend(more.take(READS_OF_A_FULL_QUEUE).flatten());
         let watches = self.watches();
         if events.iter().any(|event| event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW)) {
             return Ok(watches.by_path.keys().cloned().collect());

@@ -58,15 +58,12 @@ impl Sources {
             None => return Ok(None),
         };
         if container.pid == 0 {
-            // The shims that leave this file write the pid too, once the runtime has created it.
-            let is_being_created = self.in_bundle(&container, "options.json") && !is_running;
-            match is_being_created {
-                true => return Ok(None),
-                false => match self.running_pid(namespace, id).await? {
-                    Some(pid) => container.pid = pid,
-                    None => return Ok(None),
-                },
+            // The shims that leave options.json write the pid too, once the runtime has created it.
+            if !is_running && (state.is_some() || self.in_bundle(&container, "options.json")) {
+                return Ok(None);
             }
+            let Some(pid) = self.running_pid(namespace, id).await? else { return Ok(None) };
+            container.pid = pid;
         } else if !is_running && self.awaits_start(&container)? {
             return Ok(None);
         }

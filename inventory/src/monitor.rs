@@ -11,11 +11,9 @@ use cgward_guard::ownership::main_path;
 use cgward_host::{config, plugin_status};
 use cgward_policy::config::Config;
 use cgward_policy::drift::{Drift, DriftId, Swap};
-use cgward_policy::level::{Level, lineage};
-use cgward_policy::path::slice_of;
-use cgward_policy::unit_file::applies_to;
+use cgward_policy::level::Level;
 
-use crate::changes::{Change, Changes};
+use crate::changes::{Change, Changes, Marks};
 use crate::survey::{Depth, Identity, Look, Survey, Target};
 use crate::{Inventory, Sources};
 
@@ -50,14 +48,16 @@ struct Seen {
     cgroup: Option<String>,
     findings: Vec<Drift>,
     /// A write comes a moment before the records that explain it, so the next scan looks again.
-    is_fresh: bool,
+    was_marked: bool,
 }
 
 pub struct Monitor {
     pub inventory: Inventory,
     seen: BTreeMap<Identity, Seen>,
     others: Vec<Drift>,
-    others_at: Option<Instant>,
+    /// The listing of the last look, and when that was.
+    surveyed: Option<(u64, Instant)>,
+    watched_listing: u64,
     circumstances: Option<Circumstances>,
     /// The files of containers, and the levels, that have been compared.
     pub checked_files: BTreeSet<String>,
@@ -66,10 +66,16 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(sources: Sources) -> Self {
-        let (seen, others, others_at, circumstances, checked_files, checked_levels) =
-            Default::default();
-        let inventory = Inventory::empty(Rc::new(sources));
-        Self { inventory, seen, others, others_at, circumstances, checked_files, checked_levels }
+        Self {
+            inventory: Inventory::empty(Rc::new(sources)),
+            seen: BTreeMap::new(),
+            others: Vec::new(),
+            surveyed: None,
+            watched_listing: 0,
+            circumstances: None,
+            checked_files: BTreeSet::new(),
+            checked_levels: BTreeSet::new(),
+        }
     }
 
     /// All that is not as it should be.
@@ -97,110 +103,113 @@ impl Monitor {
         mut pass: Pass,
         watches: Option<&mut Changes>,
     ) -> Result<BTreeSet<Identity>> {
-        let (sources, before) = (self.inventory.sources.clone(), self.circumstances.take());
-        let circumstances = Circumstances::observe(&sources);
-        if before.as_ref() != Some(&circumstances) {
+        let (marks, circumstances) =
+            (Marks::of(changes), Circumstances::observe(&self.inventory.sources));
+        if self.circumstances.take().as_ref() != Some(&circumstances) {
             pass = pass.max(Pass::Files);
         }
-        let is_relisted = self.list(changes, pass).await;
-        let is_whole = pass >= Pass::Files;
-        let is_idle = !is_relisted
-            && changes
-                .iter()
-                .all(|change| matches!(change, Change::Service | Change::Configuration))
-            && !self.seen.values().any(|seen| pass >= Pass::Scan && seen.is_in_doubt())
-            && !self.others.iter().any(Drift::is_unknown)
-            && self.others_at.is_some_and(|at| sources.host.now() < at + LEFTOVERS_EVERY)
-            && watches.as_ref().is_none_or(|watches| !watches.has_lost_a_watch());
-        if is_idle {
-            self.circumstances = Some(circumstances);
-            return Ok(BTreeSet::new());
-        }
+        self.list(&marks, pass).await;
+        let watches = watches.filter(|watches| {
+            self.watched_listing != self.inventory.listing
+                || !marks.unit_files.is_empty()
+                || watches.has_lost_a_watch()
+        });
+        let is_idle =
+            marks.is_empty() && watches.is_none() && pass < Pass::Files && !self.is_in_doubt(pass);
+        let looked_at =
+            if is_idle { BTreeSet::new() } else { self.look(&marks, pass, watches).await? };
+        self.circumstances = Some(circumstances);
+        Ok(looked_at)
+    }
 
-        let survey = Survey::of(&self.inventory, false).await?;
-        let has_new_units = changes.iter().any(|change| matches!(change, Change::UnitFiles(_)));
-        if let Some(watches) =
-            watches.filter(|it| is_relisted || has_new_units || it.has_lost_a_watch())
+    fn is_in_doubt(&self, pass: Pass) -> bool {
+        let now = self.inventory.sources.host.now();
+        self.seen.values().any(|seen| seen.is_due(pass))
+            || self.others.iter().any(Drift::is_unknown)
+            || self.surveyed.is_none_or(|(listing, at)| {
+                listing != self.inventory.listing || at + LEFTOVERS_EVERY <= now
+            })
+    }
+
+    /// Lists the node anew if it may have changed.
+    async fn list(&mut self, marks: &Marks<'_>, pass: Pass) {
+        let (inventory, mut moved) = (&mut self.inventory, BTreeSet::new());
+        let has_failed = |inventory: &Inventory| inventory.sources.containerd_failure().is_some();
+        let checks = pass >= Pass::Scan || has_failed(inventory);
+        if checks {
+            inventory.sources.check_containerd().await;
+        }
+        if pass == Pass::Scan {
+            for task in inventory.tasks.iter().filter(|task| !task.is_as_listed(&inventory.sources))
+            {
+                self.seen.remove(&Target::Container(task).identity());
+                moved.insert(task.id().to_owned());
+            }
+        }
+        let is_whole = pass >= Pass::Files;
+        if is_whole
+            || !(marks.tasks.is_empty() && moved.is_empty())
+            || (checks && (has_failed(inventory) || !inventory.is_current()))
         {
-            let mounts = sources.host.mounts()?;
+            let is_marked = |id: &str| marks.tasks.contains(id) || moved.contains(id);
+            inventory.refresh(|task| is_whole || is_marked(task.id())).await;
+        }
+    }
+
+    /// `watches` are those that have to be brought up to date first.
+    async fn look(
+        &mut self,
+        marks: &Marks<'_>,
+        pass: Pass,
+        watches: Option<&mut Changes>,
+    ) -> Result<BTreeSet<Identity>> {
+        let (survey, host) =
+            (Survey::of(&self.inventory, false).await?, self.inventory.sources.host);
+        if let Some(watches) = watches {
+            let mounts = host.mounts()?;
             let cgroup_of = |target| match target {
                 Target::Container(task) => task.cgroup.clone(),
                 Target::Level(_) => mounts.cgroup(target.key()),
             };
             watches.watch_cgroups(survey.targets().map(cgroup_of).chain([mounts.cgroup("/")]));
+            self.watched_listing = self.inventory.listing;
         }
-        let (mut earlier, mut due, mut fresh) =
+        let (mut earlier, mut due, mut marked) =
             (mem::take(&mut self.seen), Vec::new(), BTreeSet::new());
         for target in survey.targets() {
             let identity = target.identity();
             let seen = earlier.remove(&identity);
-            let is_changed = changes.iter().any(|change| concerns(change, target, seen.as_ref()));
-            if is_changed {
-                fresh.insert(identity.clone());
-            }
-            match seen.filter(|seen| {
-                !(is_whole || is_changed || pass >= Pass::Scan && seen.is_in_doubt())
-            }) {
+            let is_marked = match target {
+                Target::Level(level) => marks.concern_level(&level.path, level.ids()),
+                Target::Container(task) => {
+                    let own = seen.as_ref().and_then(|seen| seen.cgroup.as_deref());
+                    marks.concern_container(task.id(), own.unwrap_or(main_path(&task.cgroup)))
+                }
+            };
+            marked.extend(is_marked.then(|| identity.clone()));
+            match seen.filter(|seen| !is_marked && !seen.is_due(pass)) {
                 Some(seen) => drop(self.seen.insert(identity, seen)),
                 None => due.push(target),
             }
         }
         drop(earlier);
-        if is_whole {
+        if pass >= Pass::Files {
             (self.checked_files, self.checked_levels) = Default::default();
         }
         let keep = |target: Target<'_>, Look { findings, observation, .. }| {
-            if let Some(observation) = &observation {
-                self.checked_levels.insert(target.level());
-                let files = observation
-                    .snapshot
-                    .kernel
-                    .iter()
-                    .filter(|_| target.level() == Level::Container);
-                let names = files.flat_map(|file| file.contents(&file.value)).map(|(name, _)| name);
-                self.checked_files.extend(names);
-            }
-            let (identity, cgroup) =
-                (target.identity(), observation.map(|it| it.cgroup.path().to_owned()));
-            let is_fresh = fresh.contains(&identity);
-            self.seen.insert(identity, Seen { cgroup, findings, is_fresh });
+            let files = observation.iter().flat_map(|it| &it.snapshot.kernel);
+            let names = files.flat_map(|file| file.contents(&file.value)).map(|(name, _)| name);
+            self.checked_files.extend(names.take_while(|_| target.level() == Level::Container));
+            self.checked_levels.extend(observation.as_ref().map(|_| target.level()));
+            let cgroup = observation.map(|it| it.cgroup.path().to_owned());
+            let (identity, was_marked) = (target.identity(), marked.contains(&target.identity()));
+            self.seen.insert(identity, Seen { cgroup, findings, was_marked });
         };
         let depth = if pass == Pass::Full { Depth::Every } else { Depth::Suspects };
         survey.look_at_each(&due, depth, keep).await;
-        (self.others, self.others_at) = (survey.other_findings(), Some(sources.host.now()));
-        self.circumstances = Some(circumstances);
+        self.others = survey.other_findings();
+        self.surveyed = Some((self.inventory.listing, host.now()));
         Ok(due.into_iter().map(Target::identity).collect())
-    }
-
-    /// Says whether the node had to be listed anew.
-    async fn list(&mut self, changes: &BTreeSet<Change>, pass: Pass) -> bool {
-        let (inventory, mut doubted) = (&mut self.inventory, BTreeSet::new());
-        for change in changes {
-            if let Change::Task(id) = change {
-                doubted.insert(id.clone());
-            }
-        }
-        if pass >= Pass::Scan {
-            inventory.sources.check_containerd().await;
-        }
-        if pass == Pass::Scan {
-            let moved =
-                inventory.tasks.iter().filter(|task| !task.is_as_listed(&inventory.sources));
-            let moved: Vec<_> =
-                moved.map(|task| (task.id().to_owned(), task.container.pid)).collect();
-            for identity in moved {
-                self.seen.remove(&identity);
-                doubted.insert(identity.0);
-            }
-        }
-        let has_failed = || inventory.sources.containerd_failure().is_some();
-        let is_stale = pass >= Pass::Files
-            || !doubted.is_empty()
-            || (pass == Pass::Scan && (has_failed() || !inventory.is_current()));
-        if is_stale {
-            inventory.refresh(|task| pass >= Pass::Files || doubted.contains(task.id())).await;
-        }
-        is_stale
     }
 }
 
@@ -218,34 +227,15 @@ impl Circumstances {
 }
 
 impl Seen {
-    /// Whether its findings can come to an end without an event.
-    fn is_in_doubt(&self) -> bool {
+    /// Whether a pass looks at it again although nothing has marked it.
+    fn is_due(&self, pass: Pass) -> bool {
+        // These findings can come to an end without an event.
         let silent = [DriftId::Unknown, DriftId::UnitStale, DriftId::DeviceRevoked];
-        self.is_fresh
-            || self.findings.iter().any(|it| silent.iter().any(|id| it.finding.id == id.name()))
-    }
-}
-
-/// Whether a change can alter the findings on a target.
-fn concerns(change: &Change, target: Target<'_>, seen: Option<&Seen>) -> bool {
-    let (found, is_container) = match target {
-        Target::Container(task) => (main_path(&task.cgroup), true),
-        Target::Level(_) => (target.key(), false),
-    };
-    let own = seen.and_then(|seen| seen.cgroup.as_deref()).unwrap_or(found);
-    match (change, target) {
-        (Change::Cgroup(path), _) => {
-            path == own
-                || (is_container
-                    && own.starts_with(path)
-                    && Level::of(path, own) == Level::Container)
+        let is_silent = |drift: &Drift| silent.iter().any(|id| drift.finding.id == id.name());
+        match pass {
+            Pass::Changes => false,
+            Pass::Scan => self.was_marked || self.findings.iter().any(is_silent),
+            Pass::Files | Pass::Full => true,
         }
-        (Change::Ancestor(path), _) => path == "/" || lineage(own).any(|above| above == path),
-        (Change::UnitFiles(name), _) => {
-            lineage(own).chain(["/"]).any(|path| applies_to(name, slice_of(path)))
-        }
-        (Change::Task(id), Target::Level(level)) => level.has(id),
-        (Change::Task(id) | Change::Plan(id), _) => id == target.key(),
-        _ => false,
     }
 }

@@ -44,7 +44,8 @@ fn group(mut sandboxes: Vec<PodSandbox>, mut containers: Vec<Container>) -> Vec<
             handler: Some(handler.unwrap_or("(default)").to_owned()),
         };
         let is_ready = sandbox.state == PodSandboxState::SANDBOX_READY.into();
-        let state = if is_ready { State::Running } else { State::Exited };
+        // CRI says no more of a sandbox that is not ready than that.
+        let state = if is_ready { State::Running } else { State::Unsure };
         pods[index].sandboxes.push(Member {
             id: sandbox.id.clone(),
             name: "sandbox".to_owned(),
@@ -55,7 +56,7 @@ fn group(mut sandboxes: Vec<PodSandbox>, mut containers: Vec<Container>) -> Vec<
         let state = match container.state.enum_value() {
             Ok(ContainerState::CONTAINER_RUNNING) => State::Running,
             Ok(ContainerState::CONTAINER_EXITED) => State::Exited,
-            _ => State::Starting,
+            _ => State::Unsure,
         };
         if let Some(&index) = by_sandbox.get(&container.pod_sandbox_id) {
             let name = container.metadata.name.clone();

@@ -55,7 +55,7 @@ impl fmt::Display for Rule {
 /// What a rule does about a fault.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum RuleAction {
     /// Fix it where the intent is plain, else refuse.
     #[default]
     Repair,
@@ -65,7 +65,7 @@ pub enum Action {
     Off,
 }
 
-impl Action {
+impl RuleAction {
     /// Whether the rule may change or stop anything.
     pub fn enforces(self) -> bool {
         matches!(self, Self::Repair | Self::Refuse)
@@ -86,7 +86,7 @@ pub struct Config {
     pub mode: Mode,
     /// The findings that the operator has accepted: each an id, or `ID:SUBJECT`.
     pub ignore: Vec<String>,
-    pub rules: BTreeMap<Rule, Action>,
+    pub rules: BTreeMap<Rule, RuleAction>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -151,14 +151,14 @@ impl Config {
     }
 
     /// The action set for the rule, whatever the mode: what an audit reports that it would do.
-    pub fn configured(&self, rule: Rule) -> Action {
+    pub fn configured(&self, rule: Rule) -> RuleAction {
         self.rules.get(&rule).copied().unwrap_or_default()
     }
 
     /// The action in force. Audit mode does not wake a rule that is off.
-    pub fn action(&self, rule: Rule) -> Action {
+    pub fn action(&self, rule: Rule) -> RuleAction {
         match (self.mode, self.configured(rule)) {
-            (Mode::Audit, action) if action.enforces() => Action::Audit,
+            (Mode::Audit, action) if action.enforces() => RuleAction::Audit,
             (_, action) => action,
         }
     }

@@ -34,8 +34,8 @@ pub struct Member {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Or CRI has lost track of it.
-    Starting,
+    /// It is being started, or CRI has lost track of it.
+    Unsure,
     Running,
     Exited,
 }

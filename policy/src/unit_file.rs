@@ -27,11 +27,10 @@ pub fn drop_in_directories(unit: &str) -> Vec<String> {
     [stem].into_iter().chain(prefixes).map(|name| format!("{name}.{kind}.d")).collect()
 }
 
-/// Whether systemd reads the file or drop-in directory with this name for a unit.
-pub fn applies_to(name: &str, unit: &str) -> bool {
-    name == unit
-        || name.strip_suffix(".d") == unit.rsplit('.').next()
-        || drop_in_directories(unit).iter().any(|directory| directory == name)
+/// The name of each file and drop-in directory that systemd reads for a unit.
+pub fn names_for(unit: &str) -> impl Iterator<Item = String> {
+    let of_type = format!("{}.d", unit.rsplit('.').next().unwrap_or_default());
+    drop_in_directories(unit).into_iter().chain([unit.to_owned(), of_type])
 }
 
 impl Unit {

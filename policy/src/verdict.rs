@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Action, Config, Mode, Rule};
+use crate::config::{Config, Mode, Rule, RuleAction};
 use crate::finding::{Finding, Status, one_line};
 
 /// Something that a rule found wrong.
@@ -135,15 +135,15 @@ impl Judge {
     #[must_use]
     pub fn lenient(&self) -> Self {
         let mut config = self.config.clone();
-        config.rules.retain(|_, action| *action != Action::Refuse);
+        config.rules.retain(|_, action| *action != RuleAction::Refuse);
         Self::new(config)
     }
 
     /// The judge of an NRI plugin, which cannot change a handler's driver, and audits unless told.
     #[must_use]
     pub fn for_plugin(mut self, enforces: bool) -> Self {
-        if self.config.configured(Rule::Driver) == Action::Repair {
-            self.config.rules.insert(Rule::Driver, Action::Refuse);
+        if self.config.configured(Rule::Driver) == RuleAction::Repair {
+            self.config.rules.insert(Rule::Driver, RuleAction::Refuse);
         }
         if !enforces {
             self.config.mode = Mode::Audit;
@@ -187,7 +187,7 @@ impl Judge {
     }
 
     pub fn checks(&self, rule: Rule) -> bool {
-        self.config.action(rule) != Action::Off
+        self.config.action(rule) != RuleAction::Off
     }
 
     pub fn enforces(&self, rule: Rule) -> bool {
@@ -196,12 +196,12 @@ impl Judge {
 
     /// Whether the rule is set to repair what it can.
     pub fn repairs(&self, rule: Rule) -> bool {
-        self.config.action(rule) == Action::Repair
+        self.config.action(rule) == RuleAction::Repair
     }
 
     /// Whether the rule is set to refuse rather than repair, or would be outside audit mode.
     pub fn is_strict(&self, rule: Rule) -> bool {
-        self.config.configured(rule) == Action::Refuse
+        self.config.configured(rule) == RuleAction::Refuse
     }
 
     /// A fault whose intent is plain. Says whether to make the repair.

@@ -10,7 +10,7 @@ use super::remedies::{self, Remedy};
 use super::steps;
 use crate::options::Global;
 use cgward_node::doctor::{CHECKS, Check};
-use cgward_node::edit::{Change, Purpose, Record, UndoLog};
+use cgward_node::edit::{Change, Purpose, UndoEntry, UndoLog};
 
 pub struct Session<'a> {
     global: &'a Global,
@@ -123,7 +123,7 @@ impl<'a> Session<'a> {
     }
 
     /// Undoes a record that `fix` made for the check `id`.
-    pub async fn undo(&mut self, id: &str, record: &Record) {
+    pub async fn undo(&mut self, id: &str, record: &UndoEntry) {
         let Some(remedy) = remedies::for_check(id) else { return };
         let mut staged = self.root.clone();
         let write = |journal: &mut UndoLog, changes: &[Change]| journal.undo(record, changes);

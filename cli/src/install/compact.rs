@@ -4,7 +4,7 @@ use anyhow::Result;
 use cgward_node::{Entry, Node, Root};
 
 use super::removal;
-use cgward_node::edit::{Change, Purpose, Record, UndoLog};
+use cgward_node::edit::{Change, Purpose, UndoEntry, UndoLog};
 
 /// Makes room for one more record of this purpose. The journal then holds at most three of them:
 /// the first, which knows the original files; the net effect of the later ones; and the new one,
@@ -18,11 +18,11 @@ pub fn before_adding(
     let records = journal.records().iter().filter(|record| record.purpose == *purpose);
     if *purpose == Purpose::Prerequisite {
         // These are undone one by one, as each file ceases to need its own, so they are not merged.
-        let obsolete: Vec<Record> =
+        let obsolete: Vec<UndoEntry> =
             records.filter(|each| is_obsolete(each, root)).cloned().collect();
         return if obsolete.is_empty() { Ok(()) } else { journal.merge(&obsolete, Vec::new()) };
     }
-    let later: Vec<Record> = records.skip(1).cloned().collect();
+    let later: Vec<UndoEntry> = records.skip(1).cloned().collect();
     let mut undone = root.clone();
     if later.len() < 2 || later.iter().rev().any(|record| record.stage_undo(&mut undone).is_err()) {
         return Ok(());
@@ -35,7 +35,7 @@ pub fn before_adding(
 }
 
 /// Whether someone else has already removed everything that the record added.
-fn is_obsolete(record: &Record, root: &Root) -> bool {
+fn is_obsolete(record: &UndoEntry, root: &Root) -> bool {
     let made_existing_file = |c: &Change| c.before == Entry::Absent && root.exists(&c.path);
     let mut undone = root.clone();
     !record.changes.iter().any(made_existing_file)

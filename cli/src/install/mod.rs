@@ -24,7 +24,7 @@ use cgward_policy::finding::Status;
 use crate::exit::Exit;
 use crate::options::Global;
 pub use args::Args;
-use cgward_node::edit::{Change, Purpose, Record, UndoLog};
+use cgward_node::edit::{Change, Purpose, UndoEntry, UndoLog};
 use outcome::{Outcome, SERVED, refusal};
 use plan::InstallPlan;
 use restart::ContainerdService;
@@ -115,7 +115,7 @@ async fn install(args: &Args, global: &Global, outcome: &mut Outcome) -> Result<
 
 /// Whether the latest change to a file is an earlier `install`'s, and containerd has not loaded it.
 /// An edit by someone else is no reason for us to restart containerd.
-fn is_pending(args: &Args, node: &Node, root: &Root, records: &[Record]) -> bool {
+fn is_pending(args: &Args, node: &Node, root: &Root, records: &[UndoEntry]) -> bool {
     let edited = || node.live.iter().flat_map(|live| &live.edited);
     let is_served = node.api().is_some_and(|api| api.handlers.get(&args.handler).is_some());
     let is_unloaded = |change: &Change| {

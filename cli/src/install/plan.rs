@@ -16,7 +16,7 @@ use super::destination::{self, Addition, Destination, is_generated};
 use super::handler::{self, NewHandler};
 use super::outcome::refusal;
 use super::removal;
-use cgward_node::edit::{Change, Purpose, Record, toml};
+use cgward_node::edit::{Change, Purpose, UndoEntry, toml};
 
 /// The changes that make up one record of the journal. containerd can start after any step.
 pub struct InstallStep {
@@ -42,7 +42,7 @@ struct Planner<'a> {
     args: &'a Args,
     node: &'a Node,
     root: &'a Root,
-    records: &'a [Record],
+    records: &'a [UndoEntry],
     /// The node without what an earlier run wrote for this handler.
     base: &'a Node,
     config: &'a Config,
@@ -55,7 +55,7 @@ pub fn plan(
     args: &Args,
     node: &Node,
     root: &Root,
-    records: &[Record],
+    records: &[UndoEntry],
     shim: &Path,
 ) -> Result<InstallPlan> {
     if let Runtime::Other { name, source } = &node.runtime {

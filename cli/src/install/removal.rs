@@ -11,7 +11,7 @@ use cgward_node::root::{Entry, Root, file_name};
 use super::destination::{self, is_generated};
 use super::handler::marked_in;
 use super::outcome::refusal;
-use cgward_node::edit::{Change, Record, toml};
+use cgward_node::edit::{Change, UndoEntry, toml};
 
 /// The files that may hold a handler of ours, and that are not generated.
 fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
@@ -25,17 +25,18 @@ fn sources(node: &Node, root: &Root, name: &str) -> BTreeSet<PathBuf> {
 }
 
 /// The handlers that the journal or a file's comments say we added.
-pub fn installed(node: &Node, root: &Root, records: &[Record]) -> BTreeSet<String> {
+pub fn installed(node: &Node, root: &Root, records: &[UndoEntry]) -> BTreeSet<String> {
     let files = node.containerd.files().iter().cloned();
     let paths = sources(node, root, super::handler::DEFAULT_NAME).into_iter().chain(files);
     let texts: Vec<String> = paths.filter_map(|path| root.read_lossy(path).ok()?).collect();
     let marked = texts.iter().flat_map(|text| marked_in(text));
-    records.iter().filter_map(Record::handler).chain(marked).map(str::to_owned).collect()
+    records.iter().filter_map(UndoEntry::handler).chain(marked).map(str::to_owned).collect()
 }
 
 /// Stages the files without these handlers.
-pub fn remove(node: &Node, root: &mut Root, records: &[Record], names: &[&str]) -> Result<()> {
-    let is_wanted = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
+pub fn remove(node: &Node, root: &mut Root, records: &[UndoEntry], names: &[&str]) -> Result<()> {
+    let is_wanted =
+        |record: &&UndoEntry| record.handler().is_some_and(|name| names.contains(&name));
     records.iter().rev().filter(is_wanted).try_for_each(|record| record.stage_undo(root))?;
     // The journal knows nothing of a file that was copied here, or into a snap's next revision.
     for name in names {
@@ -88,7 +89,7 @@ fn default_in(text: &str) -> Option<(&'static str, String)> {
 pub fn restore_default(
     node: &Node,
     root: &mut Root,
-    records: &[Record],
+    records: &[UndoEntry],
     gone: &[&str],
 ) -> Result<bool> {
     let handlers = node.containerd.config.as_ref().map(|config| &config.handlers);
@@ -123,7 +124,7 @@ pub fn restore_default(
 }
 
 /// Whether a handler was one of ours when some record was made.
-fn was_ours(records: &[Record], name: &str) -> bool {
+fn was_ours(records: &[UndoEntry], name: &str) -> bool {
     let texts = records.iter().flat_map(|record| &record.changes).filter_map(text_before);
     texts.flat_map(marked_in).any(|marked| marked == name)
 }

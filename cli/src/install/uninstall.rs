@@ -17,7 +17,7 @@ use super::{handler, removal, shim, stranding, users, validate};
 use crate::exit::Exit;
 use crate::label;
 use crate::options::{Global, Target};
-use cgward_node::edit::{Change, Purpose, Record, UndoLog, remove_if_empty, write_all};
+use cgward_node::edit::{Change, Purpose, UndoEntry, UndoLog, remove_if_empty, write_all};
 
 const ID: &str = "uninstall";
 
@@ -207,15 +207,15 @@ fn is_kept(next: &Node, removed: &[&str], name: &str) -> bool {
 fn plan<'a>(
     node: &Node,
     root: &Root,
-    records: &'a [Record],
+    records: &'a [UndoEntry],
     names: &[&str],
     is_last: bool,
-) -> Result<(Root, Vec<&'a Record>)> {
+) -> Result<(Root, Vec<&'a UndoEntry>)> {
     let mut staged = root.clone();
     removal::remove(node, &mut staged, records, names)?;
     removal::restore_default(node, &mut staged, records, names)?;
-    let is_named = |record: &&Record| record.handler().is_some_and(|name| names.contains(&name));
-    let mut undone: Vec<&Record> = records.iter().rev().filter(is_named).collect();
+    let is_named = |record: &&UndoEntry| record.handler().is_some_and(|name| names.contains(&name));
+    let mut undone: Vec<&UndoEntry> = records.iter().rev().filter(is_named).collect();
 
     let remaining = |node: &Node| node.configured().map(|setup| others(setup.handlers, names));
     let before = remaining(node);
@@ -249,8 +249,9 @@ fn remove_shim_files(
     journal: &mut UndoLog,
     outcome: &mut Outcome,
 ) -> Result<()> {
-    let is_for_shim = |r: &&Record| matches!(r.purpose, Purpose::ShimFiles | Purpose::AuditMode(_));
-    let records: Vec<Record> =
+    let is_for_shim =
+        |r: &&UndoEntry| matches!(r.purpose, Purpose::ShimFiles | Purpose::AuditMode(_));
+    let records: Vec<UndoEntry> =
         journal.records().iter().rev().filter(is_for_shim).cloned().collect();
     let mut staged = root.clone();
     records.iter().try_for_each(|record| record.stage_undo(&mut staged))?;

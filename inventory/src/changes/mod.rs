@@ -1,10 +1,12 @@
 //! Says when something on the node has changed: through inotify, and through containerd's events.
 
+mod marks;
 mod tasks;
 mod watches;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use cgward_guard::ownership::main_path;
 use cgward_host::Host;
@@ -19,12 +21,16 @@ use cgward_policy::finding::Finding;
 use cgward_policy::limit::controller_of;
 use cgward_policy::table::{self, Kind, Role, V1_PERIOD};
 
+pub(crate) use self::marks::Marks;
 use self::tasks::Subscription;
 use self::watches::Watches;
 
 const SYSTEMD: &str = "/run/systemd";
 /// systemd keeps a link in here for each unit that runs.
 const RUNNING_UNITS: &str = "/run/systemd/units";
+/// A cgroup whose page cache fills its limit announces new counts in `memory.events` a hundred times
+/// a second, and so does each above it. Reading those in batches spares a wake-up for each.
+const AFTER_NOISE: Duration = Duration::from_millis(500);
 const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 /// `doctor` reads these too, but they change with each container and hold no configuration.
 const NOT_CONFIGURATION: [&str; 5] = ["/proc", "/sys", "/dev", RECORD_DIRECTORY, SYSTEMD];
@@ -60,6 +66,8 @@ pub struct Changes {
     passed_down: BTreeMap<PathBuf, String>,
     unit_directories: BTreeSet<PathBuf>,
     configuration: Accesses,
+    /// No event is read before then.
+    quiet_until: Instant,
 }
 
 impl Changes {
@@ -67,7 +75,16 @@ impl Changes {
         let (subscription, cgroups, passed_down, unit_directories, configuration) =
             Default::default();
         let watches = Watches::new(host);
-        Self { host, watches, subscription, cgroups, passed_down, unit_directories, configuration }
+        Self {
+            host,
+            watches,
+            subscription,
+            cgroups,
+            passed_down,
+            unit_directories,
+            configuration,
+            quiet_until: host.now(),
+        }
     }
 
     /// Why changes of files go unseen, so that the caller must look at everything again and again.
@@ -148,7 +165,10 @@ impl Changes {
             };
             let paths = tokio::select! {
                 change = of_containerd => return vec![change],
-                paths = self.watches.changed() => paths,
+                paths = async {
+                    self.host.sleep_until(self.quiet_until).await;
+                    self.watches.changed().await
+                } => paths,
             };
             let Some(paths) = paths else {
                 self.passed_down.clear();
@@ -159,6 +179,7 @@ impl Changes {
             if !changes.is_empty() {
                 return changes;
             }
+            self.quiet_until = self.host.now() + AFTER_NOISE;
         }
     }
 

@@ -17,6 +17,7 @@ use cgward_policy::drift::{Drift, Wording};
 use cgward_policy::expected::Expected;
 use cgward_policy::finding::Subject;
 use cgward_policy::level::{KubeletCgroup, Level, lineage};
+use cgward_policy::pods::Pod;
 
 pub use self::pod::Asking;
 use self::pod::PodCgroup;
@@ -40,9 +41,10 @@ enum Basis<'a> {
 }
 
 impl LevelTarget<'_> {
-    /// Whether it is the pod of this container.
-    pub fn has(&self, id: &str) -> bool {
-        matches!(&self.basis, Basis::Pod(pod) if pod.has(id))
+    /// Of a pod's sandboxes and containers.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        let pod = if let Basis::Pod(cgroup) = &self.basis { Some(cgroup.pod) } else { None };
+        pod.into_iter().flat_map(Pod::ids)
     }
 }
 

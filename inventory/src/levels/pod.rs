@@ -20,7 +20,7 @@ const SANDBOX_METADATA: &str = "io.cri-containerd.sandbox.metadata";
 
 pub struct PodCgroup<'a> {
     inventory: &'a Inventory,
-    pod: &'a Pod,
+    pub pod: &'a Pod,
     sandbox: &'a Task,
     class: QosClass,
 }
@@ -69,10 +69,6 @@ impl<'a> PodCgroup<'a> {
             }
             _ => None,
         }
-    }
-
-    pub fn has(&self, id: &str) -> bool {
-        self.pod.ids().any(|own| own == id)
     }
 
     pub async fn expected(&self, allocations: &Allocations, asking: Asking) -> Expected {

@@ -4,7 +4,7 @@ use crate::containerd::Handler;
 use crate::drivers::{DriverSetup, Evidence, KubeletDriver};
 use crate::{Init, Node, Origin};
 use cgward_policy::Driver;
-use cgward_policy::config::{Action, Rule};
+use cgward_policy::config::{Rule, RuleAction};
 use cgward_policy::finding::{Finding, Status};
 
 use super::findings::*;
@@ -75,7 +75,7 @@ fn mismatch(node: &Node, handler: &Handler, kubelet: &KubeletDriver) -> Finding 
         None => "as loaded; its file has changed since".to_owned(),
     };
     let is_corrected =
-        handler.runs_our_shim() && node.config().action(Rule::Driver) == Action::Repair;
+        handler.runs_our_shim() && node.config().action(Rule::Driver) == RuleAction::Repair;
     let (status, effect) = match kubelet.driver {
         _ if is_corrected => (Status::Warn, "the shim corrects it for each pod"),
         driver => (status_of_handler(node, &handler.name), effect_under(driver)),

@@ -3,12 +3,12 @@
 
 mod change;
 mod disk;
-mod journal;
-mod record;
 mod revert;
 pub mod toml;
+mod undo_entry;
+mod undo_log;
 
 pub use change::{Change, Diffs, write_all};
 pub use disk::{remove_if_empty, remove_temporaries_beside};
-pub use journal::UndoLog;
-pub use record::{EditedSince, Purpose, Record};
+pub use undo_entry::{EditedSince, Purpose, UndoEntry};
+pub use undo_log::UndoLog;

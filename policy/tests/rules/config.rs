@@ -1,4 +1,4 @@
-use cgward_policy::config::{Action, Config, ConfigError, MAX_CONFIG_BYTES, Rule};
+use cgward_policy::config::{Config, ConfigError, MAX_CONFIG_BYTES, Rule, RuleAction};
 
 #[test]
 fn a_file_saved_on_windows_reads_like_a_clean_one() {
@@ -8,7 +8,7 @@ fn a_file_saved_on_windows_reads_like_a_clean_one() {
     let saved = "\u{feff}# ours\r\nmode='audit'  # for now\r\nrules = { \"driver\" = 'refuse', verify = 'off' }";
     assert_eq!(Config::parse(saved.as_bytes()).unwrap(), clean);
     let actions = [Rule::Driver, Rule::Verify, Rule::Durability].map(|rule| clean.action(rule));
-    assert_eq!(actions, [Action::Audit, Action::Off, Action::Audit]);
+    assert_eq!(actions, [RuleAction::Audit, RuleAction::Off, RuleAction::Audit]);
 }
 
 #[test]

@@ -60,7 +60,10 @@ impl ContainerdLog {
             Self::Journal(journalctl) => {
                 let output = journalctl.stdout.as_mut().context("journalctl has no output")?;
                 let length = output.read(buffer).await?;
-                ensure!(length > 0, "journalctl has ended");
+                ensure!(
+                    length > 0,
+                    "journalctl has ended, as it does if fs.inotify.max_user_instances is used up"
+                );
                 Ok(length)
             }
             Self::File { path, file } => loop {

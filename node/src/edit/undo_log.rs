@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::change::{Change, write_all};
 use super::disk::{missing_above, put, remove_if_empty, remove_temporaries_beside};
-use super::record::{Purpose, Record};
+use super::undo_entry::{Purpose, UndoEntry};
 
 const DIRECTORY: &str = "/var/lib/cgward";
 const JOURNAL_PATH: &str = "/var/lib/cgward/undo.json";
@@ -23,7 +23,7 @@ const MAX_BYTES: usize = 64 << 20;
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    records: Vec<Record>,
+    records: Vec<UndoEntry>,
     made_directories: Vec<PathBuf>,
 }
 
@@ -62,7 +62,7 @@ impl UndoLog {
     }
 
     /// Oldest first.
-    pub fn records(&self) -> &[Record] {
+    pub fn records(&self) -> &[UndoEntry] {
         &self.stored.records
     }
 
@@ -76,7 +76,7 @@ impl UndoLog {
             changes.iter().flat_map(|change| missing_above(&self.root, &change.path)).collect();
         made_directories.sort_by(|a, b| b.cmp(a));
         let record =
-            Record { purpose: purpose.clone(), changes: changes.to_vec(), made_directories };
+            UndoEntry { purpose: purpose.clone(), changes: changes.to_vec(), made_directories };
         self.stored.records.push(record.clone());
         self.save().inspect_err(|_| drop(self.stored.records.pop()))?;
         let written = write_all(&self.root, changes);
@@ -89,29 +89,29 @@ impl UndoLog {
     }
 
     /// Makes the changes that undo a record, and then forgets the record.
-    pub fn undo(&mut self, record: &Record, changes: &[Change]) -> Result<()> {
+    pub fn undo(&mut self, record: &UndoEntry, changes: &[Change]) -> Result<()> {
         write_all(&self.root, changes)?;
         self.forget(record)
     }
 
     /// Removes a record whose changes are no longer in the files.
-    pub fn forget(&mut self, record: &Record) -> Result<()> {
+    pub fn forget(&mut self, record: &UndoEntry) -> Result<()> {
         remove_if_empty(&self.root, &record.made_directories);
         self.remove(record);
         self.save()
     }
 
     /// Replaces records of one purpose by a single record of their net changes, which may be none.
-    pub fn merge(&mut self, records: &[Record], changes: Vec<Change>) -> Result<()> {
+    pub fn merge(&mut self, records: &[UndoEntry], changes: Vec<Change>) -> Result<()> {
         records.iter().for_each(|record| self.remove(record));
-        if let Some(Record { purpose, .. }) = records.first().filter(|_| !changes.is_empty()) {
-            let merged = Record { purpose: purpose.clone(), changes, made_directories: vec![] };
+        if let Some(UndoEntry { purpose, .. }) = records.first().filter(|_| !changes.is_empty()) {
+            let merged = UndoEntry { purpose: purpose.clone(), changes, made_directories: vec![] };
             self.stored.records.push(merged);
         }
         self.save()
     }
 
-    fn remove(&mut self, record: &Record) {
+    fn remove(&mut self, record: &UndoEntry) {
         // A directory that is still in use is removed along with the last record.
         let in_use = record.made_directories.iter().filter(|made| self.root.is_dir(made));
         self.stored.made_directories.extend(in_use.cloned());

@@ -11,7 +11,7 @@ use super::revert::revert;
 
 /// Changes that were made together, and are undone together.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
+pub struct UndoEntry {
     pub purpose: Purpose,
     pub changes: Vec<Change>,
     pub(super) made_directories: Vec<PathBuf>,
@@ -67,7 +67,7 @@ impl From<Purpose> for String {
 #[error("{} has been changed since cgward wrote it", .0.display())]
 pub struct EditedSince(PathBuf);
 
-impl Record {
+impl UndoEntry {
     /// The handler that this record added, if it added one.
     pub fn handler(&self) -> Option<&str> {
         if let Purpose::Handler(name) = &self.purpose { Some(name) } else { None }
