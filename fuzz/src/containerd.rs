@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use cgward::fix::driver_text;
 use cgward_node::containerd::{CRI_PLUGINS, Config, Handlers};
 use cgward_node::edit::toml;
+use cgward_node::remedies::driver_text;
 use cgward_node::root::Root;
 use cgward_node::version::Version;
 use cgward_policy::Driver;

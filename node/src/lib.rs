@@ -1,6 +1,6 @@
 //! Reads how a node's daemons are configured: containerd, the kubelet and logind, on each
 //! Kubernetes distribution. Everything that is found ends up in [`Node`], as plain data. [`doctor`]
-//! checks that, and [`edit`] changes the files.
+//! checks that, [`remedies`] plans what `fix` changes, and [`edit`] changes the files.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -24,6 +24,7 @@ mod node;
 mod observe;
 pub mod os_release;
 pub mod process;
+pub mod remedies;
 mod remembered;
 pub mod root;
 pub mod runtime;

@@ -19,7 +19,7 @@ struct Family {
     help: &'static str,
 }
 
-const FINDINGS: Family = Family { name: "cgward_findings", help: "Findings of the latest scan." };
+const FINDINGS: Family = Family { name: "cgward_findings", help: "The current findings." };
 const DRIFTED: Family = Family {
     name: "cgward_drifted_containers",
     help: "Running containers in which a resource is not as asked, or will not be after a reload.",

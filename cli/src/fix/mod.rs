@@ -1,14 +1,8 @@
 //! `cgward fix`: applies the remedies of `doctor` and `drift`.
 
 mod cgroups;
-mod controllers;
-mod driver;
-pub mod driver_text;
-mod plan;
-mod remedies;
 mod session;
-mod shutdown;
-pub mod steps;
+mod steps;
 
 use cgward_policy::finding::{Finding, Status};
 use clap::builder::PossibleValuesParser;

@@ -5,12 +5,12 @@ use cgward_node::layout::is_in_image;
 use cgward_node::{Node, Root};
 use cgward_policy::finding::{Finding, Status};
 
-use super::plan::FollowUp;
-use super::remedies::{self, Remedy};
 use super::steps;
 use crate::options::Global;
 use cgward_node::doctor::{CHECKS, Check};
 use cgward_node::edit::{Change, Purpose, UndoEntry, UndoLog};
+use cgward_node::remedies::plan::FollowUp;
+use cgward_node::remedies::{self, Remedy};
 
 pub struct Session<'a> {
     global: &'a Global,

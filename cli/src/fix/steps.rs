@@ -9,9 +9,9 @@ use cgward_node::live::PIN_UNIT;
 use tokio::time::{Instant, sleep};
 
 use super::cgroups;
-use super::plan::Step;
 use crate::options::Global;
 use cgward_node::doctor::findings::{count, format_duration};
+use cgward_node::remedies::plan::Step;
 
 const RELOAD_DEADLINE: Duration = Duration::from_secs(10);
 const RELOAD_POLL: Duration = Duration::from_millis(50);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::tools::{CONTAINERS_IN_A_POD, cpu_of_daemons, timed};
+use super::usage::{cpu_of_daemons, timed};
 use super::{cpu_milliseconds, main_pid, sum_in_proc, table};
 use crate::cache::Recipe;
 use crate::plugin::{PATIENT, Plugin, set_up_agent};
@@ -61,9 +61,16 @@ impl Unseen {
     }
 }
 
-/// A reload has hit every container, so the plugin has to repair each one that it adopts.
-pub fn measure(t: &Trial, seconds: u64, size: usize, unseen: &Unseen) -> Result<()> {
-    let (plugin, containers) = (Plugin(t), size - size / CONTAINERS_IN_A_POD);
+/// A reload has hit all `containers`, so the plugin has to repair each one that it adopts. `size`
+/// counts the sandboxes too.
+pub fn measure(
+    t: &Trial,
+    seconds: u64,
+    size: usize,
+    containers: usize,
+    unseen: &Unseen,
+) -> Result<()> {
+    let plugin = Plugin(t);
     let began = Instant::now();
     plugin.launch(&format!("--nri-enforce --nri-timeout {PATIENT} --repair"))?;
     let saved = "ls /run/systemd/transient/cri-*.scope.d/50-MemorySwapMax.conf 2>/dev/null | wc -l";

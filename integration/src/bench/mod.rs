@@ -10,6 +10,7 @@ mod output;
 mod plugin;
 mod table;
 mod tools;
+mod usage;
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -2,17 +2,17 @@
 
 use anyhow::{Result, ensure};
 
-use super::{SHIMS, Sizes, agent, cpu_in, interleave, table};
+use super::usage::timed;
+use super::{SHIMS, Sizes, agent, interleave, table};
 use crate::cri::KeptPod;
 use crate::plugin::{PATIENT, switch_nri_on};
 use crate::trial::{MIB, Trial, in_parallel};
 
 /// With its sandbox.
-pub const CONTAINERS_IN_A_POD: usize = 4;
+const CONTAINERS_IN_A_POD: usize = 4;
 const SAMPLES: usize = 5;
 /// The second for which `tree` and `why` wait between their two readings.
 const WAIT_MS: f64 = 1000.0;
-const DAEMONS: [&str; 4] = ["systemd", "dbus-daemon", "containerd", "containerd-shim"];
 const STATS: &str = "crictl --timeout 5m stats -o json";
 const DRIFT: &str = "cgward drift --output json";
 
@@ -50,31 +50,5 @@ pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
     ensure!(lost == size - pods.len(), "the reload has hit {lost} containers");
     let times = interleave(SAMPLES, &commands[..2], |command| Ok(timed(t, command)?.elapsed))?;
     table::row(&format!("`drift` over {size} after a reload, and the same, ms"), Some(1.5), &times);
-    unseen.map_or(Ok(()), |unseen| agent::measure(t, sizes.agent, size, &unseen))
-}
-
-/// In milliseconds.
-pub struct Timed {
-    pub elapsed: f64,
-    pub cpu: f64,
-}
-
-pub fn timed(t: &Trial, command: &str) -> Result<Timed> {
-    // cgward's exit code is 1 or 2 for findings.
-    let script = r#"exec bash -c 'TIMEFORMAT="%R %U %S"; { time $0 >/dev/null 2>&3; } 3>&2 2>&1
-        (( $? < 3 ))' "$1""#;
-    let printed = t.sh_with(script, &[command])?;
-    let times = printed.split(' ').map(|seconds| Ok(seconds.parse::<f64>()? * 1000.0));
-    let [elapsed, user, system] = times.collect::<Result<Vec<_>>>()?[..] else {
-        anyhow::bail!("expected three times, got {printed:?}");
-    };
-    Ok(Timed { elapsed, cpu: user + system })
-}
-
-/// The milliseconds that systemd, the bus, containerd and the shims have used so far.
-pub fn cpu_of_daemons(t: &Trial) -> Result<f64> {
-    // A process may end between the listing and the reading.
-    let stats = t.sh("cat /proc/[0-9]*/stat 2>/dev/null || true")?;
-    let is_daemon = |stat: &&str| DAEMONS.iter().any(|name| stat.contains(&format!("({name})")));
-    stats.lines().filter(is_daemon).map(cpu_in).sum()
+    unseen.map_or(Ok(()), |unseen| agent::measure(t, sizes.agent, size, lost, &unseen))
 }

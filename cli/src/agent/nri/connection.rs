@@ -1,6 +1,5 @@
 //! Connects to containerd whenever that is safe, and says why while it is not connected.
 
-use std::cell::RefCell;
 use std::fs;
 use std::future::pending;
 use std::io;
@@ -11,14 +10,13 @@ use cgward_node::daemons::Daemons;
 use cgward_node::{Hints, Node, Root};
 use cgward_proto::cri::Cri;
 use tokio::net::UnixStream;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::clearance::{self, Clearance};
+use super::link::Link;
 use super::responder::{Progress, Responder};
 use super::waiting::{Reason, Waiting};
-use super::worker::Job;
-use super::{Args, Health};
 
 const SOCKET_POLL: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -30,29 +28,7 @@ const LEFT_OUT_POLL: Duration = Duration::from_secs(10);
 /// A create that containerd had begun before it synchronized the plugin has ended by then.
 const CREATE_TIME: Duration = Duration::from_secs(5);
 
-pub(super) struct Link {
-    pub args: Args,
-    pub jobs: mpsc::UnboundedSender<Job>,
-    pub health: watch::Sender<Health>,
-    reported: RefCell<Option<Waiting>>,
-}
-
 impl Link {
-    pub fn new(
-        args: Args,
-        jobs: mpsc::UnboundedSender<Job>,
-        health: watch::Sender<Health>,
-    ) -> Self {
-        Self { args, jobs, health, reported: RefCell::default() }
-    }
-
-    /// `None` once it is connected.
-    pub fn report(&self, waiting: Option<Waiting>) {
-        if self.reported.replace(waiting.clone()) != waiting {
-            let _ = self.jobs.send(Job::Publish(waiting));
-        }
-    }
-
     /// `address` is that of containerd's own API, if the user has given it.
     pub async fn keep(self, address: Option<PathBuf>) {
         let (path, mut backoff) = (&self.args.nri_socket, Backoff::default());

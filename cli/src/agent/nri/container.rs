@@ -26,7 +26,8 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::convert;
-use super::worker::{Call, Reply, Shared};
+use super::link::{Call, Reply};
+use super::shared::Shared;
 use crate::report::note;
 
 /// containerd does not report an update that has failed. One that it has not confirmed by then is

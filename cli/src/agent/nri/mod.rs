@@ -9,7 +9,9 @@ mod connection;
 mod container;
 mod containerd_log;
 pub mod convert;
+mod link;
 mod responder;
+mod shared;
 mod stops;
 mod waiting;
 mod wind_up;
@@ -28,9 +30,8 @@ use tokio::time::{sleep, timeout};
 use crate::options::Global;
 use crate::report::note;
 use announcer::Announcer;
-use connection::Link;
+use link::{Job, Link};
 pub use waiting::Reason;
-use worker::Job;
 
 /// How long the first scan waits to learn whether the plugin can connect.
 const START_DEADLINE: Duration = Duration::from_secs(10);

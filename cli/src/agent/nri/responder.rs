@@ -13,8 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::clearance::StopLog;
-use super::connection::Link;
-use super::worker::{Call, Job};
+use super::link::{Call, Job, Link};
 
 /// After this many late verdicts in a row, the node is slow and not one call. Each call then waits
 /// only briefly, until a verdict has come in time again.

@@ -4,27 +4,23 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, mem};
 
 use cgward_guard::apply::intent;
-use cgward_guard::lifecycle::PluginGuard;
 use cgward_host::LiveHost;
 use cgward_host::plugin_status::{CONTAINERS, PluginMode};
-use cgward_inventory::{Sources, pods};
-use cgward_node::daemons::Daemons;
-use cgward_nri::Changes;
-use cgward_nri::api::{Event, Notice};
+use cgward_inventory::pods;
 use cgward_policy::pods::State;
 use cgward_proto::containerd::CRI_NAMESPACE;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::announcer::Announcer;
 use super::container::{self, Step};
-use super::waiting::Waiting;
+use super::link::Job;
+use super::shared::Shared;
 use super::wind_up::wind_up;
 use crate::report::note;
 
@@ -33,33 +29,9 @@ use crate::report::note;
 const ADOPTION_DELAY: Duration = Duration::from_secs(1);
 const MODE_POLL: Duration = Duration::from_secs(5);
 
-pub(super) enum Job {
-    Call(Box<Call>),
-    /// The container with this id has ended.
-    Forget(String),
-    AdoptAll,
-    /// Why the plugin is not connected, or `None` once it is.
-    Publish(Option<Waiting>),
-    Finish(oneshot::Sender<()>),
-}
-
-pub(super) struct Call {
-    pub event: Event,
-    pub notice: Notice,
-    pub sees_unified: bool,
-    pub reply: Reply,
-}
-
-/// The changes to make, or why the container is refused.
-pub(super) type Reply = oneshot::Sender<Result<Changes, String>>;
-
-/// What the containers' tasks share.
-pub(super) struct Shared {
-    pub guard: PluginGuard,
-    /// Containers are adopted one at a time, so that a call never queues behind many of them.
-    pub adoptions: Semaphore,
-    address: Option<PathBuf>,
-    sources: RefCell<Option<Rc<Sources>>>,
+/// A task for each container, by its id.
+struct Worker {
+    shared: Rc<Shared>,
     tasks: RefCell<BTreeMap<String, ContainerTask>>,
 }
 
@@ -73,13 +45,8 @@ pub(super) async fn run(
     mut announcer: Announcer,
     address: Option<PathBuf>,
 ) {
-    let shared = Rc::new(Shared {
-        guard: PluginGuard::new(Arc::new(LiveHost::SHIM), announcer.args.nri_enforce),
-        adoptions: Semaphore::new(1),
-        address,
-        sources: RefCell::default(),
-        tasks: RefCell::default(),
-    });
+    let shared = Rc::new(Shared::new(announcer.args.nri_enforce, address));
+    let worker = Rc::new(Worker { shared, tasks: RefCell::default() });
     let mut adopting: Option<JoinHandle<()>> = None;
     let mut polls = interval(MODE_POLL);
     polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -94,12 +61,12 @@ pub(super) async fn run(
         };
         let Some(job) = job else { return };
         match job {
-            Job::Call(call) => shared.send(&call.notice.container.id.clone(), Step::Call(call)),
-            Job::Forget(id) => shared.forget(&id),
+            Job::Call(call) => worker.send(&call.notice.container.id.clone(), Step::Call(call)),
+            Job::Forget(id) => worker.forget(&id),
             Job::AdoptAll => {
-                shared.disconnect();
+                worker.shared.disconnect();
                 adopting
-                    .replace(spawn_local(shared.clone().adopt_all()))
+                    .replace(spawn_local(worker.clone().adopt_all()))
                     .inspect(JoinHandle::abort);
             }
             Job::Publish(waiting) => announcer.publish(waiting),
@@ -107,7 +74,7 @@ pub(super) async fn run(
                 adopting.inspect(JoinHandle::abort);
                 // Calls that come from now on are answered at once.
                 drop(jobs);
-                let tasks = mem::take(&mut *shared.tasks.borrow_mut());
+                let tasks = mem::take(&mut *worker.tasks.borrow_mut());
                 let recover = async || drop(intent::recover(&LiveHost::SHIM, false).await);
                 wind_up(tasks.into_values().map(|task| task.ended).collect(), recover).await;
                 let _ = done.send(());
@@ -123,28 +90,15 @@ pub(super) fn directory_of(id: &str) -> Option<PathBuf> {
     is_name.then(|| Path::new(CONTAINERS).join(id))
 }
 
-impl Shared {
-    pub async fn sources(&self) -> Rc<Sources> {
-        if let Some(known) = self.sources.borrow().clone() {
-            return known;
-        }
-        let found = Sources::new(&LiveHost::SHIM, Daemons::find(self.address.as_deref())).await;
-        self.sources.borrow_mut().insert(Rc::new(found)).clone()
-    }
-
-    /// After a call has failed, the next one finds containerd and connects anew.
-    pub fn disconnect(&self) {
-        self.sources.take();
-    }
-
-    fn send(self: &Rc<Self>, id: &str, step: Step) {
+impl Worker {
+    fn send(&self, id: &str, step: Step) {
         let Some(directory) = directory_of(id) else { return };
         let start = || {
             let (steps, queue) = mpsc::unbounded_channel();
             ContainerTask {
                 steps,
                 ended: spawn_local(container::follow(
-                    self.clone(),
+                    self.shared.clone(),
                     id.to_owned(),
                     directory,
                     queue,
@@ -174,14 +128,14 @@ impl Shared {
         let mut pause = ADOPTION_DELAY;
         let (sources, pods) = loop {
             sleep(pause).await;
-            let sources = self.sources().await;
+            let sources = self.shared.sources().await;
             match pods::list(&sources).await {
                 Ok(pods) => break (sources, pods),
                 Err(error) => {
                     note(&format!("NRI: cannot list the running containers yet: {error:#}"))
                 }
             }
-            self.disconnect();
+            self.shared.disconnect();
             pause = (2 * pause).min(Duration::from_secs(30));
         };
         let containers = pods.iter().flat_map(|pod| &pod.containers);

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use cgward_node::live::PIN_UNIT;
-use cgward_node::live::controllers::{MissingCause, NEEDED_V2};
-use cgward_node::{Entry, Node, Root};
+use crate::live::PIN_UNIT;
+use crate::live::controllers::{MissingCause, NEEDED_V2};
+use crate::{Entry, Node, Root};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned, Step};
-use cgward_node::doctor::controllers::{caused_by_units, needed_but_disabled};
+use crate::doctor::controllers::{caused_by_units, needed_but_disabled};
 
 const UNITS: &str = "/etc/systemd/system";
 /// Drop-ins apply in order of name, and ours must apply last.

@@ -1,9 +1,14 @@
 //! The checks that `fix` has a remedy for.
 
-use cgward_node::{Node, Root};
+mod controllers;
+mod driver;
+pub mod driver_text;
+pub mod plan;
+mod shutdown;
 
-use super::plan::{FollowUp, Planned};
-use super::{controllers, driver, shutdown};
+use crate::{Node, Root};
+
+use self::plan::{FollowUp, Planned};
 
 #[derive(Clone, Copy)]
 pub struct Remedy {

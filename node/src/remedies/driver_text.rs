@@ -1,12 +1,12 @@
 //! Sets `SystemdCgroup` in the text of a file, and leaves the rest of it alone.
 
-use cgward_node::containerd::{
+use crate::containerd::{
     CRI_PLUGINS, CRI_V2, DRIVER_OPTION, Handler, handler_keys, is_same_option,
 };
 use cgward_policy::Driver;
 use serde_json::Value;
 
-use cgward_node::edit::toml;
+use crate::edit::toml;
 
 /// Edits one of containerd's files. A handler that the file does not mention yet goes under
 /// `plugin`. Returns `None` if the file has something other than a table where one is needed.

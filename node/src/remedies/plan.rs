@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use cgward_node::{FileProblem, Node};
+use crate::{FileProblem, Node};
 use cgward_policy::finding::Finding;
 
 /// `None` means that `fix` has nothing to offer, and that the check's own remedy stands.

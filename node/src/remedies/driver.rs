@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use cgward_node::containerd::Handler;
-use cgward_node::kubelet::{DRIVER_KEY, document};
-use cgward_node::{Node, Root};
+use crate::containerd::Handler;
+use crate::kubelet::{DRIVER_KEY, document};
+use crate::{Node, Root};
 use cgward_policy::Driver;
 
 use super::driver_text;
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
-use cgward_node::doctor::driver::in_use;
-use cgward_node::doctor::findings::first_few;
-use cgward_node::doctor::manual_steps::{self, place_of};
+use crate::doctor::driver::in_use;
+use crate::doctor::findings::first_few;
+use crate::doctor::manual_steps::{self, place_of};
 
 /// Gives the kubelet's driver to each runc handler that has no pods.
 pub fn match_kubelet(node: &Node, root: &mut Root) -> Planned {

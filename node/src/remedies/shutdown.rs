@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use cgward_node::logind::{DELAY_KEY, KUBELET_DROP_IN, LOCAL_DROP_INS, Logind, kubelet_drop_in};
-use cgward_node::root::{Entry, NULL_DEVICE, Root, file_name};
-use cgward_node::{Init, Node};
+use crate::logind::{DELAY_KEY, KUBELET_DROP_IN, LOCAL_DROP_INS, Logind, kubelet_drop_in};
+use crate::root::{Entry, NULL_DEVICE, Root, file_name};
+use crate::{Init, Node};
 use cgward_policy::systemd_syntax::{assignments, lines};
 
 use super::plan::{CannotFix, Covers, FixPlan, FollowUp, Planned};
