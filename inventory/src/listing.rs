@@ -145,8 +145,11 @@ impl Inventory {
 
         let is_sure = bundles.is_ok() && sources.daemons.are_bundles_sure;
         let of_containerd = if is_sure { Ok(BTreeSet::new()) } else { self.list_tasks().await };
-        let failure = bundles.as_ref().err().filter(|_| of_containerd.is_err());
-        self.tasks_unknown = failure.map(|error| format!("{error:#}"));
+        // A containerd that does not answer at all is reported once, as such.
+        let failure = of_containerd.as_ref().err().and_then(|error| {
+            bundles.as_ref().err().or(sources.containerd_failure().is_none().then_some(error))
+        });
+        self.tasks_unknown = failure.map(|error| format!("cannot list the tasks: {error:#}"));
         self.bundles = bundles.unwrap_or_default();
         let of_containerd = of_containerd.unwrap_or_default();
         let running = members.values().filter(|(_, member)| member.is_running());

@@ -47,8 +47,9 @@ struct Seen {
     /// `None` unless a cgroup is provably the target's own.
     cgroup: Option<String>,
     findings: Vec<Drift>,
-    /// A write comes a moment before the records that explain it, so the next scan looks again.
-    was_marked: bool,
+    /// The next scan looks again: a write comes a moment before the records that explain it, and a
+    /// look while a daemon does not answer may miss something.
+    is_provisional: bool,
 }
 
 pub struct Monitor {
@@ -174,8 +175,8 @@ impl Monitor {
             watches.watch_cgroups(survey.targets().map(cgroup_of).chain([mounts.cgroup("/")]));
             self.watched_listing = self.inventory.listing;
         }
-        let (mut earlier, mut due, mut marked) =
-            (mem::take(&mut self.seen), Vec::new(), BTreeSet::new());
+        let (mut earlier, mut marked) = (mem::take(&mut self.seen), BTreeSet::new());
+        let (mut deep, mut shallow) = (Vec::new(), Vec::new());
         for target in survey.targets() {
             let identity = target.identity();
             let seen = earlier.remove(&identity);
@@ -187,29 +188,39 @@ impl Monitor {
                 }
             };
             marked.extend(is_marked.then(|| identity.clone()));
-            match seen.filter(|seen| !is_marked && !seen.is_due(pass)) {
-                Some(seen) => drop(self.seen.insert(identity, seen)),
-                None => due.push(target),
+            match seen {
+                Some(seen) if !is_marked && !seen.is_due(pass) => {
+                    drop(self.seen.insert(identity, seen))
+                }
+                // A finding that only systemd's memory shows must not end because that was not asked.
+                seen if pass == Pass::Full || seen.as_ref().is_some_and(Seen::is_suspect) => {
+                    deep.push(target)
+                }
+                _ => shallow.push(target),
             }
         }
         drop(earlier);
         if pass >= Pass::Files {
             (self.checked_files, self.checked_levels) = Default::default();
         }
-        let keep = |target: Target<'_>, Look { findings, observation, .. }| {
+        let mut keep = |target: Target<'_>, Look { findings, observation, .. }| {
             let files = observation.iter().flat_map(|it| &it.snapshot.kernel);
             let names = files.flat_map(|file| file.contents(&file.value)).map(|(name, _)| name);
             self.checked_files.extend(names.take_while(|_| target.level() == Level::Container));
             self.checked_levels.extend(observation.as_ref().map(|_| target.level()));
             let cgroup = observation.map(|it| it.cgroup.path().to_owned());
-            let (identity, was_marked) = (target.identity(), marked.contains(&target.identity()));
-            self.seen.insert(identity, Seen { cgroup, findings, was_marked });
+            self.seen.insert(target.identity(), Seen { cgroup, findings, is_provisional: false });
         };
-        let depth = if pass == Pass::Full { Depth::Every } else { Depth::Suspects };
-        survey.look_at_each(&due, depth, keep).await;
+        survey.look_at_each(&deep, Depth::Every, &mut keep).await;
+        survey.look_at_each(&shallow, Depth::Suspects, &mut keep).await;
+        let looked_at: BTreeSet<Identity> =
+            deep.into_iter().chain(shallow).map(Target::identity).collect();
+        for identity in looked_at.iter().filter(|it| survey.is_partial() || marked.contains(it)) {
+            self.seen.entry(identity.clone()).and_modify(|seen| seen.is_provisional = true);
+        }
         self.others = survey.other_findings();
         self.surveyed = Some((self.inventory.listing, host.now()));
-        Ok(due.into_iter().map(Target::identity).collect())
+        Ok(looked_at)
     }
 }
 
@@ -227,6 +238,10 @@ impl Circumstances {
 }
 
 impl Seen {
+    fn is_suspect(&self) -> bool {
+        self.findings.iter().any(|drift| drift.is_alarm() && !drift.is_reset)
+    }
+
     /// Whether a pass looks at it again although nothing has marked it.
     fn is_due(&self, pass: Pass) -> bool {
         // These findings can come to an end without an event.
@@ -234,7 +249,7 @@ impl Seen {
         let is_silent = |drift: &Drift| silent.iter().any(|id| drift.finding.id == id.name());
         match pass {
             Pass::Changes => false,
-            Pass::Scan => self.was_marked || self.findings.iter().any(is_silent),
+            Pass::Scan => self.is_provisional || self.findings.iter().any(is_silent),
             Pass::Files | Pass::Full => true,
         }
     }

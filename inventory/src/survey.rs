@@ -149,6 +149,13 @@ impl<'a> Survey<'a> {
         found
     }
 
+    /// Whether a daemon has not answered, so that a look may have missed something.
+    pub fn is_partial(&self) -> bool {
+        self.sources.containerd_failure().is_some()
+            || self.inventory.pods_unknown.is_some()
+            || self.observer.lacks_systemd()
+    }
+
     /// Reads the target anew, and asks containerd and systemd about it.
     pub async fn look(&self, target: Target<'_>) -> Look {
         self.look_with(&self.observer, target, true).await
@@ -157,7 +164,14 @@ impl<'a> Survey<'a> {
     /// The same as the ground for a write, which files alone never are. `None` if it has ended.
     pub async fn look_before_write(&self, target: Target<'_>) -> io::Result<Option<Observation>> {
         let look = self.look(target).await;
-        match look.error.or_else(|| self.sources.containerd_failure()) {
+        // What a pod should have follows from all of its containers and its sandbox.
+        let of_pod = || {
+            let gap = look.observation.as_ref().and_then(|it| it.gaps.first());
+            gap.or(self.inventory.pods_unknown.as_ref())
+                .filter(|_| target.level() == Level::Pod)
+                .cloned()
+        };
+        match look.error.clone().or_else(|| self.sources.containerd_failure()).or_else(of_pod) {
             Some(error) => Err(io::Error::other(error)),
             None => Ok(look.observation),
         }

@@ -126,7 +126,6 @@ impl Repairer {
         } else if due.keys().any(|(_, pid)| *pid == 0) {
             // What a pod should have depends on which of its containers run at this moment.
             monitor.inventory.refresh(|_| false).await;
-            monitor.inventory.require_pods()?;
         }
         let survey = Survey::of(&monitor.inventory, false).await?;
         let mut targets: Vec<_> =

@@ -153,10 +153,7 @@ impl<'a> Scanner<'a> {
         let failure = self.changes.as_ref().and_then(Changes::failure);
         if self.changes.is_none() || failure.is_some() {
             schedule.doubt_everything();
-        } else if is_scan
-            && (!self.state.is_good
-                || self.state.node.iter().any(|it| it.status == Status::Unknown))
-        {
+        } else if is_scan && !self.state.is_good {
             schedule.doubt_the_node();
         }
         let failure = Report::new(Vec::from_iter(failure), ()).ignoring(&self.state.config);
@@ -192,9 +189,16 @@ impl<'a> Scanner<'a> {
         let unrecorded = node.remember_plugin_requirement().err().map(|error| {
             trouble("nri-required", &anyhow!("cannot record that the plugin is required: {error}"))
         });
-        state.report(Part::Doctor, unrecorded);
         state.config = node.config();
         state.node = Report::new(findings, ()).ignoring(&state.config).findings;
+        // Such trouble can pass without an event, and must not keep an alert firing then.
+        let has_handler = node.api().is_some_and(|api| api.handlers.get(self.handler).is_some());
+        if state.node.iter().chain(&unrecorded).any(|finding| finding.status > Status::Warn)
+            || (has_handler && state.handler != Handler::Works)
+        {
+            schedule.doubt_the_node();
+        }
+        state.report(Part::Doctor, unrecorded);
         if !root.is_live() {
             return true;
         }

@@ -33,7 +33,9 @@ pub struct Schedule {
     pending: BTreeMap<Change, Option<Instant>>,
     /// The least that the next scan does.
     next_pass: Pass,
-    is_node_stale: bool,
+    /// How many of the next scans run `doctor`.
+    examinations: u8,
+    last_overflow: Option<Instant>,
     /// No change is looked at before the first, and no scan is brought forward before the second.
     rest: (Instant, Instant),
     /// How soon a scan that did not reach the containers is repeated.
@@ -45,40 +47,51 @@ impl Schedule {
         Self {
             interval,
             next_scan: now,
-            next_full_pass: now + FULL_PASS_EVERY,
+            next_full_pass: now,
             pending: BTreeMap::new(),
-            next_pass: Pass::Files,
-            is_node_stale: true,
+            next_pass: Pass::Scan,
+            examinations: 0,
+            last_overflow: None,
             rest: (now, now),
             retry: AFTER_A_RELOAD,
         }
     }
 
     pub fn note(&mut self, change: Change, now: Instant) {
+        // Where the queue overflows again and again, a pass each interval must do.
+        let overflows_again = change == Change::Overflow
+            && self.last_overflow.replace(now).is_some_and(|last| now < last + self.interval);
         let delay = match change {
             Change::Cgroup(_) | Change::Ancestor(_) | Change::UnitFiles(_) => Some(AFTER_A_WRITE),
             Change::Task(_) => Some(AFTER_A_START),
             Change::Plan(_) | Change::Service => None,
-            Change::Configuration | Change::Reload | Change::Gap => {
+            Change::Configuration | Change::Reload | Change::Gap | Change::Overflow => {
                 if change != Change::Configuration {
-                    (self.next_pass, self.retry) = (Pass::Files, AFTER_A_RELOAD);
+                    (self.next_pass, self.retry) =
+                        (self.next_pass.max(Pass::Files), AFTER_A_RELOAD);
                 }
-                self.next_scan = self.next_scan.min((now + AFTER_A_RELOAD).max(self.rest.1));
+                if !overflows_again {
+                    self.next_scan = self.next_scan.min((now + AFTER_A_RELOAD).max(self.rest.1));
+                }
                 None
             }
         };
-        self.is_node_stale |= !matches!(change, Change::Cgroup(_) | Change::Plan(_));
+        if !matches!(change, Change::Cgroup(_) | Change::Plan(_)) {
+            // The first may come while a daemon is still starting, or a shim still ending.
+            self.examinations = 2;
+        }
         self.pending.entry(change).or_insert(delay.map(|delay| (now + delay).max(self.rest.0)));
     }
 
     /// Has the next scan run `doctor` too.
     pub fn doubt_the_node(&mut self) {
-        self.is_node_stale = true;
+        self.examinations = self.examinations.max(1);
     }
 
     /// Has it read every cgroup besides.
     pub fn doubt_everything(&mut self) {
-        (self.next_pass, self.is_node_stale) = (Pass::Files, true);
+        self.next_pass = self.next_pass.max(Pass::Files);
+        self.doubt_the_node();
     }
 
     pub fn next_wake(&self) -> Instant {
@@ -89,7 +102,7 @@ impl Schedule {
     pub fn take(&mut self, now: Instant) -> Work {
         let is_scan = self.next_scan <= now;
         let is_due =
-            |due: &mut Option<Instant>| is_scan || due.is_some_and(|it| it <= now + AFTER_A_WRITE);
+            |due: &mut Option<Instant>| due.map_or(is_scan, |it| it <= now + AFTER_A_WRITE);
         let changes =
             self.pending.extract_if(.., |_, due| is_due(due)).map(|(change, _)| change).collect();
         if !is_scan {
@@ -99,7 +112,8 @@ impl Schedule {
         if self.next_full_pass <= now {
             (pass, self.next_full_pass) = (Pass::Full, now + FULL_PASS_EVERY);
         }
-        let examines_node = std::mem::take(&mut self.is_node_stale) || pass == Pass::Full;
+        let examines_node = self.examinations > 0 || pass == Pass::Full;
+        self.examinations = self.examinations.saturating_sub(1);
         Work { changes, pass, examines_node }
     }
 
@@ -135,7 +149,7 @@ mod tests {
     fn after_the_first_scan(busy: Duration) -> (Schedule, Instant) {
         let mut schedule = Schedule::new(MINUTE, Instant::now());
         let (now, first) = step(&mut schedule, true, busy);
-        assert_eq!((first.pass, first.examines_node), (Pass::Files, true));
+        assert_eq!((first.pass, first.examines_node), (Pass::Full, true));
         (schedule, now)
     }
 
@@ -176,6 +190,27 @@ mod tests {
         assert_eq!(step(&mut schedule, true, Duration::ZERO).0, start + 2 * SECOND);
         let (now, work) = step(&mut schedule, true, Duration::ZERO);
         assert_eq!((now, work.pass, work.examines_node), (start + 20 * SECOND, Pass::Files, true));
+    }
+
+    #[test]
+    fn a_start_is_not_taken_early_by_a_scan_and_has_doctor_run_twice() {
+        let (mut schedule, start) = after_the_first_scan(Duration::ZERO);
+        schedule.note(Change::Task("a".into()), start + MINUTE - SECOND);
+        let works = [(); 4].map(|()| step(&mut schedule, true, Duration::ZERO).1);
+        let brief = works.map(|work| (work.pass, work.changes.len(), work.examines_node));
+        let scan = |examines_node| (Pass::Scan, 0, examines_node);
+        assert_eq!(brief, [scan(true), (Pass::Changes, 1, false), scan(true), scan(false)]);
+    }
+
+    #[test]
+    fn only_the_first_of_many_overflows_brings_a_pass_forward() {
+        let (mut schedule, mut now) = after_the_first_scan(Duration::ZERO);
+        for pause in [AFTER_A_RELOAD, MINUTE] {
+            schedule.note(Change::Overflow, now);
+            let (then, work) = step(&mut schedule, true, Duration::ZERO);
+            assert_eq!((then - now, work.pass), (pause, Pass::Files));
+            now = then;
+        }
     }
 
     #[test]

@@ -28,7 +28,7 @@ impl<'a> Marks<'a> {
                 Change::UnitFiles(name) => (&mut marks.unit_files, name),
                 Change::Task(id) => (&mut marks.tasks, id),
                 Change::Plan(id) => (&mut marks.plans, id),
-                Change::Service | Change::Configuration | Change::Reload | Change::Gap => continue,
+                _ => continue,
             };
             set.insert(name);
         }

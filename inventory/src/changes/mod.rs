@@ -52,8 +52,10 @@ pub enum Change {
     /// A file that `doctor` reads.
     Configuration,
     Reload,
-    /// Anything may have changed unseen: inotify's queue overflowed, or containerd came or went.
+    /// containerd has come or gone, so anything may have changed unseen.
     Gap,
+    /// The same, because the kernel has dropped some of inotify's events.
+    Overflow,
 }
 
 pub struct Changes {
@@ -172,7 +174,7 @@ impl Changes {
             };
             let Some(paths) = paths else {
                 self.passed_down.clear();
-                return vec![Change::Gap];
+                return vec![Change::Overflow];
             };
             let changes: Vec<Change> =
                 paths.iter().flat_map(|path| self.meaning_of(path)).collect();

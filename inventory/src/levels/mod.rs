@@ -107,14 +107,15 @@ impl<'a> Levels<'a> {
         wording: Wording,
     ) -> Result<Option<(Observation, Vec<Drift>)>> {
         let (sources, LevelTarget { path, level, .. }) = (&self.inventory.sources, target);
-        let (records, expected) = match &target.basis {
-            Basis::Settings(expected) => (Stamps::default(), expected.clone()),
+        let (records, (expected, gap)) = match &target.basis {
+            Basis::Settings(expected) => (Stamps::default(), (expected.clone(), None)),
             Basis::Pod(pod) => {
                 let (records, allocations) = self.allocations();
                 (records, pod.expected(&allocations, asking).await)
             }
         };
         let mut observation = Observation { records, ..observer.level(path, &expected).await? };
+        observation.gaps.extend(gap);
         let Observation { wanted, snapshot, .. } = &mut observation;
         let mut found = findings(wanted, snapshot, &expected, *level, wording);
         if *level == Level::Pod && self.kubelet.is_some() {

@@ -53,7 +53,6 @@ pub enum Asking {
     /// Only what no bundle tells. The pod is taken to have no overhead, so the answer is good only
     /// if the cgroup agrees with it.
     Least,
-    /// Whatever it does not answer stays unknown.
     All,
 }
 
@@ -71,13 +70,22 @@ impl<'a> PodCgroup<'a> {
         }
     }
 
-    pub async fn expected(&self, allocations: &Allocations, asking: Asking) -> Expected {
+    /// With the reason, if containerd had to be asked for the sandbox's configuration and could not be.
+    pub async fn expected(
+        &self,
+        allocations: &Allocations,
+        asking: Asking,
+    ) -> (Expected, Option<String>) {
+        let mut gap = None;
         let (kubelet, uid) = (self.inventory.sources.daemons.kubelet.as_ref(), &self.pod.uid);
         let mut limits = PodLimits { created: self.sandbox.pod.created, ..PodLimits::default() };
         let started = kubelet.and_then(|kubelet| kubelet.started_containers(uid));
         if let Some((allocated, started)) = allocations.get(uid).zip(started) {
             if asking == Asking::All {
-                let config = self.sandbox_config().await.unwrap_or_default();
+                let config = self.sandbox_config().await.unwrap_or_else(|error| {
+                    gap = Some(format!("cannot read what its sandbox was created with: {error:#}"));
+                    SandboxConfig::default()
+                });
                 (limits.created, limits.overhead) =
                     (config.resources.into(), config.overhead.into());
             }
@@ -97,11 +105,8 @@ impl<'a> PodCgroup<'a> {
                 });
             }
         }
-        Expected {
-            pids: self.pids(kubelet),
-            memory_high: memory_high(kubelet),
-            ..limits.expected(self.class)
-        }
+        let (pids, memory_high) = (self.pids(kubelet), memory_high(kubelet));
+        (Expected { pids, memory_high, ..limits.expected(self.class) }, gap)
     }
 
     /// A bundle goes with its task, and goes stale with a resize, which the allocation shows.

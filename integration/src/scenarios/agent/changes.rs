@@ -10,6 +10,7 @@ use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("agent/changes", changes).on(&["containerd-2"]).long_on(&["v1", "v2-252"]),
+    Scenario::single("agent/stale-unit", stale_unit).long_on(&["containerd-2"]),
     Scenario::single("agent/overflow", overflow).long_on(&["containerd-2"]),
     Scenario::single("agent/no-watches", no_watches).long_on(&["containerd-2"]),
     Scenario::single("agent/churn", churn).long_on(&["containerd-2"]),
@@ -75,6 +76,26 @@ fn changes(t: &Trial) -> Result<()> {
     wait_for_finding(t, "cgward-config", true)?;
     t.configure("")?;
     wait_for_finding(t, "cgward-config", false).map(drop)
+}
+
+/// Only systemd's memory has the wrong limit, which no file shows.
+fn stale_unit(t: &Trial) -> Result<()> {
+    let pod = t.pod().shim(Shim::Stock).run()?;
+    let app = pod.container().memory(LIMIT).run()?;
+    let drop_in = format!("/run/systemd/transient/{}.d/50-MemoryMax.conf", app.scope());
+    t.sh(format!("systemctl set-property --runtime {} MemoryMax=1G", app.scope()))?;
+    t.write(&drop_in, format!("[Scope]\nMemoryMax={LIMIT}\n"))?;
+    app.cgroup()?.write("memory.max", &LIMIT.to_string())?;
+    let is_stale = |finding: &Value| finding["id"] == "unit-stale";
+    ensure!(t.cgward("drift --all")?.findings().iter().any(is_stale), "`drift --all` misses it");
+
+    let series = r#"cgward_findings{id="unit-stale",status="warn"}"#;
+    let first = start(t, "--interval 1")?;
+    first.ensure(series, 1)?;
+    let later = first.get(LAST_SCAN).map(|time| time + 5);
+    wait_for(t, "more scans", |now| now.get(LAST_SCAN) > later)?.ensure(series, 1)?;
+    t.sh("systemctl daemon-reload")?;
+    wait_for_finding(t, "unit-stale", false).map(drop)
 }
 
 /// The write that matters comes after the queue is full, so only the full pass can find it.
