@@ -62,7 +62,7 @@ fn changes(t: &Trial) -> Result<()> {
     ensure!(opened.contains(&app.id) && !opened.contains(&bystander.id), "it opened:\n{opened}");
 
     let drop_in = format!("/etc/systemd/system/{}.d/99-site.conf", app.scope());
-    t.write(&drop_in, "[Scope]\nMemoryMax=2G\n")?;
+    t.write(&drop_in, "[Scope]\nMemoryMax=48M\n")?;
     wait_for_finding(t, "drop-in-override", true)?;
     t.sh(format!("rm {drop_in}"))?;
     wait_for_finding(t, "drop-in-override", false)?;
@@ -127,10 +127,14 @@ fn no_watches(t: &Trial) -> Result<()> {
         || t.sh(format!("cat /proc/{AGENT}/fdinfo/* 2>/dev/null | grep -c ^inotify || true"));
     let usual =
         t.sh("sysctl fs.inotify.max_user_watches fs.inotify.max_user_instances | tr -d ' '")?;
+    start(t, "--interval 3600")?;
+    let needed: usize = watches()?.parse()?;
+    t.note(format!("it takes {needed} watches for one pod"));
+    let scarce = format!("max_user_watches={}", 2 * needed - 2);
     // With the third there are enough, but the kubelet would be left too few.
-    for setting in ["max_user_watches=1", "max_user_instances=1", "max_user_watches=110"] {
+    for setting in ["max_user_watches=1", "max_user_instances=1", &scarce] {
         t.sh(format!("sysctl fs.inotify.{setting}"))?;
-        start(t, "--interval 2 --repair")?.ensure(NO_INOTIFY, 1).context(setting)?;
+        start(t, "--interval 2 --repair")?.ensure(NO_INOTIFY, 1).context(setting.to_owned())?;
         ensure_eq("the watches that it keeps", watches()?.as_str(), "0")?;
         lose_limit(t, &cgroup)?;
         wait_for_repair(t, &cgroup)?;
