@@ -103,6 +103,7 @@ pub fn measure(
     table::row("From a lost limit to its repair, ms", None, &[repairs]);
     plugin.stop()?;
 
+    t.sh("mkdir -p /var/log/below")?;
     for (recipe, command) in PEERS {
         let program = match recipe.build() {
             Ok(directory) => fs::read(directory.join(recipe.name))?,
@@ -112,7 +113,7 @@ pub fn measure(
             }
         };
         t.write_program(&format!("/usr/local/bin/{}", recipe.name), program)?;
-        t.sh(format!("systemd-run --quiet --unit peer-{} {command}; sleep 45", recipe.name))?;
+        t.sh(format!("systemd-run --quiet --unit peer-{} {command}; sleep 30", recipe.name))?;
         let [(cpu, peers_memory)] = watch(t, [main_pid(t, &format!("peer-{}", recipe.name))?], 30)?;
         t.sh(format!("systemctl kill --signal KILL peer-{}", recipe.name))?;
         let name = |figure| format!("The agent's {figure} at {size} against {}'s", recipe.name);

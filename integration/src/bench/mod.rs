@@ -39,7 +39,7 @@ pub struct Sizes {
     #[arg(long, default_value_t = 60)]
     idle: u64,
     /// Seconds to watch the agent for, on an idle node
-    #[arg(long, default_value_t = 180)]
+    #[arg(long, default_value_t = 120)]
     agent: u64,
     /// The numbers of containers, with sandboxes, at which the tool and the agent are measured
     #[arg(long, value_delimiter = ',', default_values_t = [20, 200, 500])]

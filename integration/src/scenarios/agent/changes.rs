@@ -167,7 +167,7 @@ fn churn(t: &Trial) -> Result<()> {
     };
     let (mut samples, began) = (Vec::new(), Instant::now());
     for round in 0..ROUNDS {
-        in_parallel(2, 0..2, |lane| {
+        let busy = in_parallel(2, 0..2, |lane| {
             let (connection, mut pods) = (t.cri.connect()?, std::collections::VecDeque::new());
             let remove = |(pod, parent): (KeptPod<'_>, String)| {
                 pod.remove()?;
@@ -184,10 +184,13 @@ fn churn(t: &Trial) -> Result<()> {
                     pods.pop_front().map(remove).transpose()?;
                 }
             }
-            pods.into_iter().try_for_each(remove)
+            let busy = measure()?;
+            pods.into_iter().try_for_each(remove).map(|()| busy)
         })?;
         t.sh("sleep 5")?;
-        samples.push(measure()?);
+        let quiet = measure()?;
+        ensure!(busy.iter().all(|it| it[2] > quiet[2]), "it has not watched the pods: {busy:?}");
+        samples.push(quiet);
     }
     t.note(format!(
         "KiB of own memory, descriptors and watches after each round: {samples:?}, in {:.0?}",
