@@ -45,7 +45,7 @@ pub struct Cli {
 enum Command {
     /// Show the node by QoS class, pod and container, with use against the limit in effect
     Tree(tree::Args),
-    /// Say which limit killed, throttled or refused a pod or a container, and what to change
+    /// Say why a pod or a workload was killed, ended or is slow, and what to change
     Why(why::Args),
     /// Show what the shim would do with a container's spec
     Explain(explain::Args),

@@ -1,9 +1,12 @@
 //! The command-line options that several subcommands share.
 
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use cgward_inventory::Sources;
 use cgward_node::{Hints, Node, Root, Version};
+use cgward_policy::systemd_syntax::time_span;
+use cgward_policy::text::Timestamp;
 
 use crate::exit::Misuse;
 use crate::report::Format;
@@ -54,4 +57,22 @@ impl Target {
         let hints = Hints { address: global.address.clone(), containerd_version, kubelet_version };
         Node::observe(root, &hints).await
     }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct HistoryDirectory {
+    /// Where the agent keeps the history of incidents
+    #[arg(long, value_name = "DIR", default_value = cgward_history::DEFAULT_DIRECTORY)]
+    pub history_dir: PathBuf,
+}
+
+/// The value of `--since`.
+pub fn moment(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = || {
+        let has_unit = text.ends_with(char::is_alphabetic);
+        SystemTime::now().checked_sub(Duration::from_micros(time_span(text).filter(|_| has_unit)?))
+    };
+    let at = Timestamp::try_from(text.to_owned()).ok().map(|time| time.0);
+    at.or_else(ago)
+        .ok_or("give a span such as 10m, 2h or 1d, or a time such as 2026-01-31T12:00:00Z")
 }

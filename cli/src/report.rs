@@ -17,6 +17,7 @@ use cgward_policy::text::{is_unprintable, printable};
 use cgward_policy::verdict::{Note, Outcome};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
+use tabwriter::TabWriter;
 
 use crate::exit::Exit;
 
@@ -173,6 +174,15 @@ pub fn status_style(status: Status) -> Style {
 pub fn paint(style: Style, text: &str) -> String {
     let own = |commands: String| commands.replace(INTRODUCER, &OWN_INTRODUCER);
     own(format!("{style}")) + text + &own(format!("{style:#}"))
+}
+
+/// Aligns the cells of rows. A tab within a cell begins another.
+pub fn columns(rows: &[Vec<String>]) -> String {
+    let lines: String = rows.iter().map(|cells| cells.join("\t") + "\n").collect();
+    let mut table = TabWriter::new(Vec::new()).ansi(true);
+    let _ = table.write_all(lines.as_bytes());
+    let table = table.into_inner().unwrap_or_default();
+    String::from_utf8_lossy(&table).lines().flat_map(|line| [line.trim_end(), "\n"]).collect()
 }
 
 /// The text without its colours, for a file.

@@ -30,3 +30,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// The log target of what nearly every container needs, so that the agent can leave that out.
+pub const ROUTINE_LOG: &str = "cgward::routine";

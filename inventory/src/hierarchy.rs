@@ -1,6 +1,9 @@
 //! The node's cgroups as directories, by their paths.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+
+use cgward_policy::level::KubeletCgroup;
 
 use crate::Sources;
 
@@ -16,6 +19,26 @@ impl Sources {
 
     pub(crate) fn cgroup_file(&self, path: &str, name: &str) -> Option<String> {
         self.kernel_file(self.directory_of(path)?.join(name))
+    }
+
+    /// The path of each pod's cgroup, by its uid. It outlasts the pod's containers.
+    pub(crate) fn pod_cgroups(&self) -> BTreeMap<String, String> {
+        let top = self.children_of("/");
+        let mut groups: Vec<String> =
+            top.iter().filter(|it| KubeletCgroup::at(it).is_some()).cloned().collect();
+        if groups.is_empty() {
+            // The kubelet has a `cgroupRoot`.
+            groups = top.iter().flat_map(|path| self.children_of(path)).collect();
+        }
+        let mut pods = BTreeMap::new();
+        while let Some(path) = groups.pop() {
+            match KubeletCgroup::at(&path) {
+                Some(KubeletCgroup::Pod { uid, .. }) => drop(pods.insert(uid, path)),
+                Some(_) => groups.extend(self.children_of(&path)),
+                None => {}
+            }
+        }
+        pods
     }
 
     /// The paths of the cgroups directly below one.

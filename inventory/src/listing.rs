@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::mem;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use cgward_host::plugin_status;
@@ -13,6 +14,8 @@ use cgward_policy::spec::Spec;
 use cgward_proto::containerd::{CRI_NAMESPACE, Containerd};
 
 use crate::{Sources, Task, in_flight, pods};
+
+const DEPARTED_FOR: Duration = Duration::from_secs(60);
 
 /// containerd's namespace, and the container's id.
 type Key = (String, String);
@@ -31,6 +34,9 @@ pub struct Inventory {
     pub tasks: Vec<Task>,
     pub unseen: Vec<Unseen>,
     pub pods: Vec<Pod>,
+    /// As they were last listed, the pods that have lately lost a container or are gone, and when.
+    /// The kubelet removes the containers of a deleted or evicted pod as soon as they have ended.
+    pub(crate) departed: Vec<(Instant, Pod)>,
     /// Why `pods` has only what the running tasks say of their pods.
     pub pods_unknown: Option<String>,
     /// Why there may be containers that are in neither `tasks` nor `unseen`.
@@ -56,6 +62,7 @@ impl Inventory {
             pods_unknown,
             tasks_unknown,
             selection,
+            departed: Vec::new(),
             listing: 0,
             bundles,
         }
@@ -135,10 +142,16 @@ impl Inventory {
         self.pods_unknown = listed.as_ref().err().map(|error| {
             sources.containerd_failure().unwrap_or(format!("cannot list the pods: {error}"))
         });
-        self.pods = listed.unwrap_or_default();
+        let earlier = mem::replace(&mut self.pods, listed.unwrap_or_default());
         let members = self.pods.iter().flat_map(|pod| pod.members().map(move |it| (pod, it)));
         let members: BTreeMap<&str, (&Pod, &Member)> =
             members.map(|(pod, member)| (member.id.as_str(), (pod, member))).collect();
+        let now = sources.host.now();
+        let has_lost_one = |pod: &Pod| {
+            self.pods_unknown.is_none() && pod.ids().any(|id| !members.contains_key(id))
+        };
+        self.departed.retain(|(at, _)| now < *at + DEPARTED_FOR);
+        self.departed.extend(earlier.into_iter().filter(has_lost_one).map(|pod| (now, pod)));
         let member = |(namespace, id): &Key| {
             members.get(id.as_str()).copied().filter(|_| namespace == CRI_NAMESPACE)
         };

@@ -1,9 +1,10 @@
 //! The node's pods: as CRI lists them or, without CRI's answer, as the running tasks name them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use cgward_host::files::Entry;
 use cgward_policy::finding::Subject;
 use cgward_policy::pods::{Member, Pod, State};
 use cgward_proto::cri::{Container, ContainerState, Cri, PodSandbox, PodSandboxState};
@@ -50,6 +51,7 @@ fn group(mut sandboxes: Vec<PodSandbox>, mut containers: Vec<Container>) -> Vec<
             id: sandbox.id.clone(),
             name: "sandbox".to_owned(),
             state,
+            created: time_of(sandbox.created_at),
         });
     }
     for container in containers {
@@ -60,7 +62,8 @@ fn group(mut sandboxes: Vec<PodSandbox>, mut containers: Vec<Container>) -> Vec<
         };
         if let Some(&index) = by_sandbox.get(&container.pod_sandbox_id) {
             let name = container.metadata.name.clone();
-            pods[index].containers.push(Member { id: container.id, name, state });
+            let created = time_of(container.created_at);
+            pods[index].containers.push(Member { id: container.id, name, state, created });
         }
     }
     pods
@@ -78,9 +81,41 @@ pub(crate) fn of_tasks(tasks: &[Task]) -> Vec<Pod> {
         }
         let name = subject.container.clone().unwrap_or_default();
         let members = if task.is_sandbox() { &mut pod.sandboxes } else { &mut pod.containers };
-        members.push(Member { id: task.id().to_owned(), name, state: State::Running });
+        members.push(Member {
+            id: task.id().to_owned(),
+            name,
+            state: State::Running,
+            created: None,
+        });
     }
     pods.into_values().collect()
+}
+
+/// The pods that the kubelet has and CRI does not list: one whose sandbox cannot start, or whose
+/// containers have been removed. The kubelet names each in a directory for its logs.
+pub(crate) fn unlisted(sources: &Sources, listed: &[Pod]) -> Vec<Pod> {
+    let settings = sources.daemons.kubelet.as_ref().and_then(|it| it.settings.as_ref());
+    let directory = settings.and_then(|it| it.fields.text("podLogsDir")).unwrap_or("/var/log/pods");
+    let listed: BTreeSet<&str> = listed.iter().map(|pod| pod.uid.as_str()).collect();
+    let pod = |entry: Entry| {
+        let [namespace, pod, uid] = entry.name.split('_').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let subject = Subject {
+            namespace: Some(namespace.into()),
+            pod: Some(pod.into()),
+            ..Subject::default()
+        };
+        (!listed.contains(uid)).then(|| Pod { uid: uid.to_owned(), subject, ..Pod::default() })
+    };
+    sources.host.list(directory.as_ref()).unwrap_or_default().into_iter().filter_map(pod).collect()
+}
+
+/// A running container of no pod, such as Docker's, stands as a pod of its own.
+pub(crate) fn of_lone(id: &str, subject: &Subject) -> Pod {
+    let name = subject.container.clone().unwrap_or_default();
+    let member = Member { id: id.to_owned(), name, state: State::Running, created: None };
+    Pod { uid: id.to_owned(), subject: subject.clone(), containers: vec![member], ..Pod::default() }
 }
 
 /// CRI's nanoseconds since the epoch.

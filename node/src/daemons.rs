@@ -25,6 +25,8 @@ pub struct Daemons {
     /// Whether a shim of that containerd runs in there.
     pub are_bundles_sure: bool,
     pub kubelet: Option<RunningKubelet>,
+    /// Of containerd, the kubelet and the programs that have either built in.
+    pub pids: Vec<i32>,
     /// The daemons are outside this PID namespace, so their process ids mean nothing here.
     pub are_out_of_sight: bool,
 }
@@ -51,6 +53,7 @@ impl Daemons {
             socket,
             is_socket_named: address.is_some(),
             kubelet: kubelet.zip(process).map(|(it, process)| RunningKubelet::of(it, process)),
+            pids: daemons.iter().map(|daemon| daemon.pid).collect(),
             are_out_of_sight: daemons.is_empty()
                 && table.shims().next().is_none()
                 && is_own_pid_namespace(Path::new("/proc")),

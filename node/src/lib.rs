@@ -18,6 +18,7 @@ pub mod kubelet;
 pub mod launch;
 pub mod layout;
 pub mod live;
+pub mod log_source;
 pub mod logind;
 pub mod named_cgroups;
 mod node;

@@ -55,6 +55,11 @@ impl CpuList {
     }
 
     #[must_use]
+    /// The numbers of its CPUs.
+    pub fn cpus(&self) -> impl Iterator<Item = usize> {
+        (0..8 * self.0.len()).filter(|cpu| self.0[cpu / 8] >> (cpu % 8) & 1 == 1)
+    }
+
     pub fn union(&self, other: &Self) -> Self {
         let byte = |list: &Self, index: usize| list.0.get(index).copied().unwrap_or(0);
         Self(

@@ -24,6 +24,7 @@ pub mod plan;
 pub mod pod_limits;
 pub mod pods;
 pub mod quantity;
+pub mod question;
 pub mod reconcile;
 pub mod rules;
 pub mod side_effects;
@@ -38,5 +39,6 @@ pub mod usage;
 pub mod value;
 pub mod verdict;
 pub mod wanted;
+pub mod workload;
 
 pub use node::{CgroupVersion, Driver};

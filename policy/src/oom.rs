@@ -72,7 +72,9 @@ impl Kill {
             (None, _) => "the kernel does not show whose limit fired".to_owned(),
         };
         let remedy = match level {
-            Some(Level::Container) | None => "raise the container's memory limit, or use less",
+            Some(Level::Container) | None => {
+                "raise the container's memory limit, resources.limits.memory, or use less"
+            }
             Some(Level::Pod) => {
                 "raise the pod's memory limit; if the pod did not ask for this one, `cgward drift` shows that"
             }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use crate::finding::Subject;
 use crate::verdict::quoted;
+use crate::workload::Workload;
 
 /// The start of an id that tools print, since it is unique in practice.
 pub const SHORT_ID: usize = 12;
@@ -30,6 +31,8 @@ pub struct Member {
     pub id: String,
     pub name: String,
     pub state: State,
+    /// `None` unless CRI has listed it.
+    pub created: Option<SystemTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +62,16 @@ impl BadName {
             quoted(name)
         ))
     }
+
+    pub fn ambiguous(name: &str, choices: BTreeSet<String>) -> Self {
+        let choices = Vec::from_iter(choices).join(", ");
+        Self(format!("several pods are named {}; give one of {choices}", quoted(name)))
+    }
+
+    #[must_use]
+    pub fn adding(self, sentence: &str) -> Self {
+        Self(format!("{}. {sentence}", self.0))
+    }
 }
 
 impl Pod {
@@ -75,10 +88,12 @@ impl Pod {
         self.members().map(|member| member.id.as_str())
     }
 
-    /// Whether `name` is its own, one of its containers', or a short or whole id of either.
+    /// Whether `name` is its own, one of its containers', a short or whole id of either, or its
+    /// workload's.
     pub fn answers_to(&self, name: &str) -> bool {
         names(name, &self.subject)
             || self.containers.iter().any(|it| names(name, &self.subject_of(&it.name)))
+            || Workload::parse(name).is_some_and(|workload| workload.owns(&self.subject))
             || (name.len() >= SHORT_ID && self.ids().any(|id| id.starts_with(name)))
     }
 
@@ -138,11 +153,7 @@ impl Selection {
             }
         }
         if matched.len() > 1 {
-            let choices = Vec::from_iter(matched).join(", ");
-            return Err(BadName(format!(
-                "several pods are named {}; give one of {choices}",
-                quoted(name)
-            )));
+            return Err(BadName::ambiguous(name, matched));
         }
         if !ids.is_empty() {
             return Ok(Some(Self { ids, is_whole_pod: name.matches('/').count() < 2 }));
@@ -173,6 +184,7 @@ mod tests {
             id: format!("{id}{name}"),
             name: (*name).into(),
             state: State::Running,
+            created: None,
         };
         let (namespace, pod) = (Some(namespace.into()), Some(name.into()));
         Pod {

@@ -2,8 +2,9 @@
 //!
 //! The shim links no decoder: its files are UTF-8, and the TOML parser skips a mark by itself.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
@@ -57,6 +58,34 @@ pub fn timestamp(time: SystemTime) -> String {
     let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     let time = OffsetDateTime::from_unix_timestamp(seconds.cast_signed()).ok();
     time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_default()
+}
+
+/// A time that is written as [`timestamp`] does it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Timestamp(pub SystemTime);
+
+impl From<Timestamp> for String {
+    fn from(time: Timestamp) -> Self {
+        timestamp(time.0)
+    }
+}
+
+impl TryFrom<String> for Timestamp {
+    type Error = time::error::Parse;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        OffsetDateTime::parse(&text, &Rfc3339).map(|time| Self(time.into()))
+    }
+}
+
+/// Such as `8 s`, `5 min` or `3 h`.
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h", seconds / 3600),
+    }
 }
 
 #[cfg(test)]

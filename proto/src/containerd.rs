@@ -1,16 +1,20 @@
 //! A client for containerd's own API.
 
+use std::time::{Duration, SystemTime};
+
 use protobuf::Message;
 
 pub use crate::generated::containerd::{Any, Container, Runtime, Task, TaskStatus, Version};
 use crate::generated::containerd::{
-    ContainerId, Empty, Envelope, NamespaceList, OneContainer, OneTask, Subscription, TaskList,
+    ContainerId, Empty, Envelope, NamespaceList, OneContainer, OneTask, Subscription, TaskDelete,
+    TaskList,
 };
 use crate::grpc::{Channel, Code, Error, Stream};
 
 /// The namespace that holds every CRI container.
 pub const CRI_NAMESPACE: &str = "k8s.io";
 
+const TASK_DELETED: &str = "/tasks/delete";
 const CONTAINERS: &str = "containerd.services.containers.v1.Containers";
 const EVENTS: &str = "containerd.services.events.v1.Events";
 const NAMESPACES: &str = "containerd.services.namespaces.v1.Namespaces";
@@ -54,7 +58,7 @@ impl Containerd {
 
     /// From now on, each task that starts or is deleted, and each container that is removed.
     pub async fn task_events(&self) -> Result<TaskEvents, Error> {
-        let topics = ["/tasks/start", "/tasks/delete", "/containers/delete"];
+        let topics = ["/tasks/start", TASK_DELETED, "/containers/delete"];
         let filters = topics.map(|topic| format!("topic==\"{topic}\"")).into();
         let request = Subscription { filters, ..Subscription::new() };
         Ok(TaskEvents(self.0.subscribe(EVENTS, "Subscribe", &request).await?))
@@ -63,10 +67,24 @@ impl Containerd {
 
 pub struct TaskEvents(Stream);
 
+pub struct TaskEvent {
+    pub container_id: String,
+    /// Of a task that was deleted: its exit code, and when it ended.
+    pub exit: Option<(i32, SystemTime)>,
+}
+
 impl TaskEvents {
-    /// The id of the next event's container. It waits for as long as containerd runs.
-    pub async fn next(&mut self) -> Result<String, Error> {
-        let envelope: Envelope = self.0.next().await?;
-        Ok(ContainerId::parse_from_bytes(&envelope.event.value).unwrap_or_default().id)
+    /// It waits for as long as containerd runs.
+    pub async fn next(&mut self) -> Result<TaskEvent, Error> {
+        let Envelope { topic, event, .. } = self.0.next().await?;
+        let exit = || {
+            let deleted = TaskDelete::parse_from_bytes(&event.value).ok()?;
+            let at = deleted.exited_at.as_ref()?;
+            let since = Duration::from_secs(u32::try_from(at.seconds).ok()?.into())
+                + Duration::from_nanos(at.nanos.try_into().ok()?);
+            Some((deleted.exit_status.cast_signed(), SystemTime::UNIX_EPOCH + since))
+        };
+        let container_id = ContainerId::parse_from_bytes(&event.value).unwrap_or_default().id;
+        Ok(TaskEvent { container_id, exit: (topic == TASK_DELETED).then(exit).flatten() })
     }
 }

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use cgward_policy::drift::Drift;
 use cgward_policy::finding::Status;
 use cgward_policy::level::Level;
+use cgward_policy::oom::OOM_KILLED;
 use cgward_policy::usage::effects::{ByLevel, Effects};
 
 use super::nri::{Health, Reason};
@@ -41,6 +42,10 @@ const PIDS: [Family; 2] = families(
     ["cgward_pids_used_ratio", "cgward_pod_pids_used_ratio"],
     "The highest share of a level's limit on processes that is in use.",
 );
+const INCIDENTS: Family = Family {
+    name: "cgward_incidents_total",
+    help: "Kills, exits, evictions and episodes of slowness, by the id that `why` gives them.",
+};
 const RULE_ACTIONS: Family = Family {
     name: "cgward_rule_actions_total",
     help: "What the shims' rules did or would have done.",
@@ -69,8 +74,12 @@ const fn families([of_node, of_pod]: [&'static str; 2], help: &'static str) -> [
     [Family { name: of_node, help }, Family { name: of_pod, help }]
 }
 
-fn by_level(effects: &Effects) -> [(&'static [Family; 2], &ByLevel); 3] {
-    [(&OOM_KILLS, &effects.oom_kills), (&THROTTLED, &effects.throttled), (&PIDS, &effects.pids)]
+fn by_level(effects: &Effects) -> [(&'static [Family; 2], &ByLevel); 2] {
+    [(&THROTTLED, &effects.throttled), (&PIDS, &effects.pids)]
+}
+
+fn label(level: Option<Level>) -> String {
+    level.map_or("unknown".to_owned(), |level| level.to_string())
 }
 
 impl Family {
@@ -123,10 +132,17 @@ pub fn render(state: &State, repairs: Option<&Outcomes>, last_good: Option<Syste
             figures.of_node.iter().map(|(level, figure)| ([level.to_string()], figure)),
         )
     });
+    let incidents = || state.incidents.by_cause.iter();
+    let kills = incidents().filter(|((id, _), _)| *id == OOM_KILLED);
     [
         FINDINGS.text(["id", "status"], findings),
         DRIFTED.text(["resource"], drifted(state, &state.checked_files, resource_of_container)),
         DRIFTED_CGROUPS.text(["level"], drifted(state, &state.checked_levels, level_of_cgroup)),
+        INCIDENTS.text(
+            ["cause", "level"],
+            incidents().map(|(&(id, level), count)| ([id.to_owned(), label(level)], count)),
+        ),
+        OOM_KILLS[0].text(["level"], kills.map(|(&(_, level), count)| ([label(level)], count))),
         effects.concat(),
         RULE_ACTIONS.text(["rule", "action"], actions),
         SHIMS.text(["version"], state.shims.iter().map(|(version, &count)| ([version], count))),
@@ -145,7 +161,11 @@ pub fn of_plugin(Health { waiting, in_time, late, failed }: Health) -> String {
             .text(["result"], [(["in-time"], in_time), (["late"], late), (["failed"], failed)])
 }
 
-pub fn of_pods(effects: &Effects) -> String {
+pub fn of_pods(State { effects, incidents, .. }: &State) -> String {
+    let kills = incidents.kills_of_pods.iter();
+    let kills = kills.map(|(((namespace, pod), level), count)| {
+        ([namespace.clone(), pod.clone(), label(*level)], count)
+    });
     let texts = by_level(effects).map(|([_, family], figures)| {
         let samples = figures.of_pods.iter();
         let samples = samples.map(|(((namespace, pod), level), it)| {
@@ -153,7 +173,7 @@ pub fn of_pods(effects: &Effects) -> String {
         });
         family.text(["namespace", "pod", "level"], samples)
     });
-    texts.concat()
+    OOM_KILLS[1].text(["namespace", "pod", "level"], kills) + &texts.concat()
 }
 
 fn resource_of_container(drift: &Drift) -> Option<String> {
@@ -242,7 +262,7 @@ mod tests {
     fn the_manual_lists_each_metric_and_no_query_uses_another() {
         let manual = include_str!("../../../docs/fleet.md");
         let text = render(&State::default(), Some(&Outcomes::default()), None)
-            + &of_pods(&Effects::default())
+            + &of_pods(&State::default())
             + &of_plugin(Health::default());
         let names: BTreeSet<_> = text
             .lines()

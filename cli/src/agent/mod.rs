@@ -1,6 +1,8 @@
 //! `cgward agent`: `doctor` and `drift` whenever something changes, published as metrics and a
-//! node label.
+//! node label, and the history of incidents.
 
+mod args;
+mod incidents;
 mod limits;
 mod log;
 mod metrics;
@@ -13,7 +15,6 @@ mod serve;
 mod shims;
 mod tally;
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,12 +23,12 @@ use cgward_host::files::{Persistence, write_atomic};
 use cgward_inventory::changes::Change;
 use cgward_inventory::monitor::Pass;
 use cgward_policy::finding::Status;
-use clap::value_parser;
 use nix::time::ClockId;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::sleep_until;
 
+pub use self::args::Args;
 use self::log::FaultLog;
 use self::nri::RunningPlugin;
 use self::repairer::Repairer;
@@ -35,45 +36,9 @@ use self::scan::{Part, Scanner, State, trouble};
 use self::schedule::Schedule;
 use self::serve::Page;
 use crate::exit::{Exit, Misuse};
-use crate::options::{Global, Target};
+use crate::options::Global;
 use crate::report::{Format, Report, note, print};
 use crate::{label, repairs};
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// Serve /metrics and /healthz on this address, such as 127.0.0.1:9643
-    #[arg(long, value_name = "IP:PORT", conflicts_with = "once")]
-    listen: Option<SocketAddr>,
-    /// Write the metrics to this .prom file, for node_exporter's textfile collector
-    #[arg(long, value_name = "FILE")]
-    textfile: Option<PathBuf>,
-    /// Seconds between scans; a changed limit or file is noticed at once
-    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=86_400))]
-    interval: u64,
-    /// Scan once, print the metrics unless --textfile takes them, and exit as `doctor` does
-    #[arg(long)]
-    once: bool,
-    /// Also publish OOM kills, throttling and pids for each pod, with its namespace and name as labels
-    #[arg(long)]
-    pod_metrics: bool,
-    /// Repair drifted cgroups, as `cgward fix` does
-    #[arg(long, conflicts_with = "sysroot")]
-    repair: bool,
-    /// Repair at most this many cgroups in any minute
-    #[arg(long, value_name = "COUNT", default_value_t = 30, requires = "repair",
-          conflicts_with = "sysroot", value_parser = value_parser!(u16).range(1..))]
-    max_repairs: u16,
-    /// The handler that must work for the node to be labelled
-    #[arg(long, value_name = "NAME", default_value = "cgward")]
-    handler: String,
-    /// Node Feature Discovery's directory; while it does not exist, no label is written
-    #[arg(long, value_name = "DIR", default_value = label::FEATURES_DIRECTORY)]
-    features_dir: PathBuf,
-    #[command(flatten)]
-    nri: nri::Args,
-    #[command(flatten)]
-    target: Target,
-}
 
 impl Args {
     /// How long a good scan vouches for the node. One slow or failed scan must not outlast it.
@@ -98,7 +63,7 @@ async fn watch_node(
     global: &Global,
     plugin: &mut Option<RunningPlugin>,
 ) -> Result<Exit> {
-    let mut scanner = Scanner::new(&args.target, global, &args.handler, args.once)?;
+    let mut scanner = Scanner::new(args, global)?;
     args.textfile.as_deref().map(check_textfile).transpose()?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -122,7 +87,8 @@ async fn watch_node(
     let (mut schedule, mut log) = (Schedule::new(interval, Instant::now()), FaultLog::default());
     let mut health = plugin.as_ref().map(|plugin| *plugin.health.borrow());
     loop {
-        let wake = schedule.next_wake();
+        let wake =
+            scanner.recorder.next_wake().into_iter().fold(schedule.next_wake(), Instant::min);
         let changes = tokio::select! {
             biased;
             () = &mut stop => return Ok(if args.once { Exit::Unknown } else { Exit::Healthy }),
@@ -149,11 +115,13 @@ async fn watch_node(
             () = &mut stop => return Ok(if args.once { Exit::Unknown } else { Exit::Healthy }),
             looked_at = scanner.work(&work, &mut schedule) => looked_at,
         };
-        let state = &mut scanner.state;
         if let (Some(repairer), Some(monitor)) = (&mut repairer, &mut scanner.monitor) {
             // `stop` must not cancel this: half a repair leaves limits reset, or a container frozen.
-            repairer.repair(monitor, work.pass, &looked_at, state).await;
+            repairer.repair(monitor, work.pass, &looked_at, &mut scanner.state).await;
         }
+        // After the repairs, which must not wait for a sample or a disk.
+        scanner.record(&work).await;
+        let state = &mut scanner.state;
         let failure = publisher.publish(state, is_scan, repairer.as_ref()).err();
         if args.once {
             return failure.map_or_else(|| publisher.conclude(state, global), Err);
@@ -199,7 +167,7 @@ impl Publisher<'_> {
         }
         let mut metrics = metrics::render(state, repairer.map(Repairer::outcomes), self.last_good);
         if args.pod_metrics {
-            metrics += &metrics::of_pods(&state.effects);
+            metrics += &metrics::of_pods(state);
         }
         self.page
             .send_modify(|page| (page.metrics, page.good_until) = (metrics.into(), good_until));

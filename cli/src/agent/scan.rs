@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use cgward_guard::stamps::Stamps;
+use cgward_history::History;
 use cgward_host::LiveHost;
 use cgward_host::record::{RECORD_DIRECTORY, Record};
 use cgward_inventory::changes::{Change, Changes};
 use cgward_inventory::monitor::{Monitor, Pass};
+use cgward_inventory::recorder::Recorder;
 use cgward_inventory::survey::Identity;
 use cgward_node::doctor;
 use cgward_node::root::Root;
@@ -18,16 +20,19 @@ use cgward_policy::config::Config;
 use cgward_policy::drift::Drift;
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::level::Level;
+use cgward_policy::usage::UNKNOWN;
 use cgward_policy::usage::effects::Effects;
 use tokio::time::timeout;
 
+use super::args::Args;
+use super::incidents::IncidentCounts;
 use super::limits::LimitWatch;
 use super::schedule::{Schedule, Work};
-use super::shims;
 use super::tally::{Counts, Tally};
+use super::{log, shims};
 use crate::label::{self, Handler};
 use crate::options::{Global, Target};
-use crate::report::Report;
+use crate::report::{Report, note};
 
 /// Each call has its own deadline, but a node has many containers.
 pub const DEADLINE: Duration = Duration::from_secs(180);
@@ -50,6 +55,7 @@ pub struct State {
     pub shims: BTreeMap<String, u64>,
     pub actions: Counts,
     pub effects: Effects,
+    pub incidents: IncidentCounts,
     pub config: Config,
 }
 
@@ -60,6 +66,8 @@ pub enum Part {
     Cgroups,
     Watches,
     Usage,
+    Endings,
+    History,
     Recovery,
     Repairs,
     Label,
@@ -107,16 +115,16 @@ pub struct Scanner<'a> {
     record_stamps: Stamps,
     tally: Tally,
     limits: LimitWatch,
+    pub recorder: Recorder,
+    counts_pods: bool,
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(
-        target: &'a Target,
-        global: &'a Global,
-        handler: &'a str,
-        is_once: bool,
-    ) -> Result<Self> {
+    pub fn new(args: &'a Args, global: &'a Global) -> Result<Self> {
+        let (target, handler, is_once) = (&args.target, args.handler.as_str(), args.once);
         let root = target.root()?;
+        let history =
+            (!args.no_history && !is_once).then(|| History::at(&args.history.history_dir));
         Ok(Self {
             state: State::default(),
             monitor: None,
@@ -124,7 +132,9 @@ impl<'a> Scanner<'a> {
             record: Record::at(root.on_host(&root.resolve(Path::new(RECORD_DIRECTORY))?)),
             record_stamps: Stamps::default(),
             tally: Tally::default(),
-            limits: LimitWatch::new(is_once),
+            limits: LimitWatch::default(),
+            recorder: Recorder::new(history, is_once),
+            counts_pods: args.pod_metrics,
             root,
             target,
             global,
@@ -231,12 +241,39 @@ impl<'a> Scanner<'a> {
         }
         if work.pass >= Pass::Scan {
             state.is_good = updated.is_ok() && monitor.sees_the_node();
-            state.effects = Effects::default();
-            let looking = within_deadline(self.limits.look(&monitor.inventory, &mut state.effects));
-            let error = looking.await.flatten().err();
-            state.report(Part::Usage, error.map(|error| trouble("usage-unknown", &error)));
         }
         updated.unwrap_or_default()
+    }
+
+    /// Reads what the limits have done to the containers, and keeps and logs each new incident.
+    pub async fn record(&mut self, work: &Work) {
+        let (state, Some(Monitor { inventory, .. })) = (&mut self.state, &self.monitor) else {
+            return;
+        };
+        let (recorder, is_scan) = (&mut self.recorder, work.pass >= Pass::Scan);
+        let unknown = |outcome: Result<()>| outcome.err().map(|error| trouble(UNKNOWN, &error));
+        let looking = recorder.look_at_endings(inventory, &work.changes, self.changes.as_mut());
+        state.report(Part::Endings, unknown(within_deadline(looking).await.flatten()));
+        if is_scan {
+            state.effects = Effects::default();
+            let looking = async {
+                let scanned = self.limits.look(inventory, &mut state.effects).await?;
+                recorder.look_at_running(inventory, scanned).await
+            };
+            let outcome = within_deadline(looking).await.flatten();
+            state.report(Part::Usage, unknown(outcome));
+        }
+        for incident in recorder.finish(inventory, is_scan).await {
+            state.incidents.add(&incident);
+            if self.changes.is_some() {
+                note(&log::line(&incident.dated().finding));
+            }
+        }
+        if is_scan && inventory.pods_unknown.is_none() {
+            state.incidents.follow(&inventory.pods, self.counts_pods);
+        }
+        let failure = Report::new(Vec::from_iter(recorder.failure()), ()).ignoring(&state.config);
+        state.report(Part::History, failure.findings);
     }
 
     pub async fn next_changes(&mut self) -> Vec<Change> {

@@ -10,6 +10,8 @@ use cgward_inventory::monitor::Pass;
 const AFTER_A_WRITE: Duration = Duration::from_millis(200);
 /// CRI knows of a start a moment after containerd has announced it, and pods start in groups.
 const AFTER_A_START: Duration = Duration::from_secs(2);
+/// The kernel has logged a kill by then, and the pod's cgroup, which counts it, is still there.
+const AFTER_A_KILL: Duration = Duration::from_secs(1);
 /// Reloads and edits come in bursts, and systemd rewrites files for a moment after each reload.
 const AFTER_A_RELOAD: Duration = Duration::from_secs(2);
 /// However often things change, the agent works for at most a fifth of the time.
@@ -64,7 +66,8 @@ impl Schedule {
         let delay = match change {
             Change::Cgroup(_) | Change::Ancestor(_) | Change::UnitFiles(_) => Some(AFTER_A_WRITE),
             Change::Task(_) => Some(AFTER_A_START),
-            Change::Plan(_) | Change::Service => None,
+            Change::OomKill => Some(AFTER_A_KILL),
+            Change::Plan(_) | Change::Service | Change::Refusal(_) => None,
             Change::Configuration | Change::Reload | Change::Gap | Change::Overflow => {
                 if change != Change::Configuration {
                     (self.next_pass, self.retry) =
@@ -76,7 +79,10 @@ impl Schedule {
                 None
             }
         };
-        if !matches!(change, Change::Cgroup(_) | Change::Plan(_)) {
+        if !matches!(
+            change,
+            Change::Cgroup(_) | Change::Plan(_) | Change::OomKill | Change::Refusal(_)
+        ) {
             // The first may come while a daemon is still starting, or a shim still ending.
             self.examinations = 2;
         }

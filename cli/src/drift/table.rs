@@ -1,17 +1,15 @@
 //! The table that people read: a row for each distinct finding, with the cgroups that have it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 
 use cgward_policy::finding::{Finding, Status, one_line};
-use tabwriter::TabWriter;
 
-use crate::report::{paint, status_style};
+use crate::report::{columns, paint, status_style};
 use cgward_policy::drift::Drift;
 
 /// More containers than this under one row are counted, not named.
 const MOST_NAMED: usize = 5;
-const HEADER: &str = "STATUS\tRESOURCE\tASKED\tUNIT\tKERNEL\tAFTER RELOAD\n";
+const HEADER: &str = "STATUS\tRESOURCE\tASKED\tUNIT\tKERNEL\tAFTER RELOAD";
 
 pub fn text(findings: &[Drift], containers: &BTreeSet<&str>, name_all: bool) -> String {
     let mut groups: BTreeMap<_, Vec<&Drift>> = BTreeMap::new();
@@ -24,11 +22,8 @@ pub fn text(findings: &[Drift], containers: &BTreeSet<&str>, name_all: bool) -> 
         );
         groups.entry(key).or_default().push(drift);
     }
-    let mut table = TabWriter::new(Vec::new());
-    let rows: String =
-        groups.keys().map(|(status, cells, ..)| format!("{}\t{cells}\n", status.0)).collect();
-    let _ = table.write_all([HEADER, &rows].concat().as_bytes());
-    let table = String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).into_owned();
+    let rows = groups.keys().map(|(status, cells, ..)| vec![status.0.to_string(), cells.clone()]);
+    let table = columns(&Vec::from_iter([vec![HEADER.to_owned()]].into_iter().chain(rows)));
 
     let mut lines = table.lines();
     let mut text = lines

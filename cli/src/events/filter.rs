@@ -1,17 +1,16 @@
 //! Which of the record's events `cgward events` shows.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use cgward_policy::config::Rule;
 use cgward_policy::event::Event;
 use cgward_policy::oom::OOM_KILLED;
-use cgward_policy::systemd_syntax::time_span;
 use cgward_policy::verdict::{Outcome, WRITTEN_BACK};
 use clap::builder::PossibleValuesParser;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
 use cgward_policy::pods::{abbreviates, names};
+
+use crate::options::moment;
 
 #[derive(Debug, clap::Args)]
 pub struct Filter {
@@ -53,14 +52,4 @@ impl Filter {
     pub fn names_a_rule(&self) -> bool {
         !self.rule.is_empty()
     }
-}
-
-fn moment(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = || {
-        let has_unit = text.ends_with(char::is_alphabetic);
-        SystemTime::now().checked_sub(Duration::from_micros(time_span(text).filter(|_| has_unit)?))
-    };
-    let at = OffsetDateTime::parse(text, &Rfc3339).ok().map(SystemTime::from);
-    at.or_else(ago)
-        .ok_or("give a span such as 10m, 2h or 1d, or a time such as 2026-01-31T12:00:00Z")
 }

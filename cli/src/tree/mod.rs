@@ -12,7 +12,7 @@ use crate::exit::{Exit, Misuse};
 use crate::options::Global;
 use crate::report::{Format, Report, clear_screen, output_is_closed};
 use cgward_inventory::Inventory;
-use cgward_inventory::usage::Sampler;
+use cgward_inventory::usage::{Eviction, Sampler};
 use cgward_policy::pods::{Pod, Selection, names};
 use cgward_policy::usage::Cgroups;
 
@@ -29,6 +29,19 @@ pub struct Args {
     /// Show it anew every two seconds, until interrupted
     #[arg(long, short)]
     watch: bool,
+    /// List the containers by this column, the highest first, without their pods and classes
+    #[arg(long, value_name = "COLUMN")]
+    sort: Option<text::Column>,
+    /// Only the rows with an OOM kill, throttling, pressure, or a limit that is nearly reached
+    #[arg(long)]
+    troubled: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Extra {
+    #[serde(flatten)]
+    cgroups: Cgroups,
+    eviction_threshold: Option<String>,
 }
 
 impl Args {
@@ -38,7 +51,7 @@ impl Args {
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
-    let sampler = begin(args, global).await?;
+    let (sampler, eviction) = begin(args, global).await?;
     if args.selects() && sampler.usage.containers.is_empty() && sampler.usage.is_complete() {
         let given: Vec<_> = args.namespace.iter().chain(&args.pod).map(String::as_str).collect();
         let message = format!("no running pod here matches {}", quoted(&given.join("/")));
@@ -49,13 +62,18 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
         if args.watch && global.output == Format::Text && io::stdout().is_terminal() {
             clear_screen()?;
         }
-        let exit = Report::new(usage.unknowns(), Cgroups::of(&usage))
-            .print(global.output, |report| text::text(&usage) + &report.findings_text())?;
+        let exit = Report::new(
+            usage.unknowns(),
+            Extra { cgroups: Cgroups::of(&usage), eviction_threshold: eviction.threshold.clone() },
+        )
+        .print(global.output, |report| {
+            text::text(&usage, args.sort, args.troubled, &eviction) + &report.findings_text()
+        })?;
         if !args.watch || output_is_closed() {
             return Ok(exit);
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
-        let mut next = begin(args, global).await?;
+        let (mut next, _) = begin(args, global).await?;
         next.resume(usage);
         next.read_all();
         usage = next.usage;
@@ -64,15 +82,25 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
 
 /// The table of the whole node, and apart from it what could not be seen.
 pub async fn table(global: &Global) -> Result<(String, String)> {
-    let usage = begin(&Args::default(), global).await?.sampled().await;
-    Ok((text::text(&usage), Report::new(usage.unknowns(), ()).findings_text()))
+    let usage = begin(&Args::default(), global).await?.0.sampled().await;
+    // The threshold is a setting of the kubelet, which the report gives only after masking.
+    Ok((
+        text::text(&usage, None, false, &Eviction::default()),
+        Report::new(usage.unknowns(), ()).findings_text(),
+    ))
 }
 
-async fn begin(args: &Args, global: &Global) -> Result<Sampler> {
+async fn begin(args: &Args, global: &Global) -> Result<(Sampler, Eviction)> {
     let mut inventory = Inventory::around(global.sources().await, args.pod.as_deref()).await?;
+    let mut sampler = select(args, &mut inventory).await?;
+    sampler.add_guards(&inventory);
+    Ok((sampler, Eviction::observe(&inventory.sources)))
+}
+
+async fn select(args: &Args, inventory: &mut Inventory) -> Result<Sampler> {
     if !args.selects() {
-        let mut sampler = Sampler::of(&inventory).await?;
-        sampler.add_unnamed(&inventory, None);
+        let mut sampler = Sampler::of(inventory).await?;
+        sampler.add_unnamed(inventory, None);
         return Ok(sampler);
     }
     inventory.require_containers()?;
@@ -82,5 +110,5 @@ async fn begin(args: &Args, global: &Global) -> Result<Sampler> {
     };
     let ids = inventory.pods.iter().filter(is_wanted).flat_map(Pod::ids).map(str::to_owned);
     inventory.select(Selection { ids: ids.collect(), is_whole_pod: true });
-    Sampler::of(&inventory).await
+    Sampler::of(inventory).await
 }

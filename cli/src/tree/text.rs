@@ -1,64 +1,86 @@
-//! The table of `cgward tree`, in 100 columns.
+//! The table of `cgward tree`: one line for each thing, with its whole name.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anstyle::Style;
+use cgward_inventory::usage::Eviction;
+use cgward_policy::causes::{self, is_nearly_full, starvation, throttling};
 use cgward_policy::finding::{Status, one_line};
 use cgward_policy::level::{KubeletCgroup, Level, QosClass, lineage};
 use cgward_policy::quantity;
 use cgward_policy::table::Role;
-
-use crate::report::{paint, status_style};
 use cgward_policy::usage::{Chain, Container, Usage};
 
-const NAME_WIDTH: usize = 29;
-const BAR_WIDTH: u64 = 4;
+use crate::report::{columns, paint, status_style};
+
+const TITLES: [&str; 10] =
+    ["NAME", "CPU", "WEIGHT", "MEMORY", "PEAK", "PIDS", "THR", "PSI", "OOM", "GUARD"];
 const LEGEND: &str = "\
 Use/limit in effect. ^P, ^Q, ^N: the pod, the QoS class or the node sets that limit.
-THR: periods throttled. PSI: percent of time stalled on CPU/memory. OOM: processes killed.
+THR: periods throttled. PSI: percent of time stalled on CPU/memory. OOM: kills.
 ";
 
-struct Gauge {
-    title: &'static str,
-    limit: Role,
-    used: fn(&Chain<'_>) -> Option<u64>,
-    spell: fn(u64) -> String,
-    /// Of one amount.
-    width: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Column {
+    Name,
+    Cpu,
+    Weight,
+    Memory,
+    Peak,
+    Pids,
+    Thr,
+    Psi,
+    Oom,
 }
 
-const GAUGES: [Gauge; 3] = [
-    Gauge {
-        title: "CPU",
-        limit: Role::CpuQuota,
-        used: |it| it.own.millicores(),
-        spell: quantity::cpus,
-        width: 4,
-    },
-    Gauge {
-        title: "MEMORY",
-        limit: Role::MemoryLimit,
-        used: |it| it.own.latest.working_set,
-        spell: quantity::bytes,
-        width: 6,
-    },
-    Gauge {
-        title: "PIDS",
-        limit: Role::PidsLimit,
-        used: |it| it.own.latest.pids,
-        spell: quantity::count,
-        width: 4,
-    },
-];
+struct Row<'a> {
+    depth: usize,
+    name: String,
+    /// `None` for a heading, and inside the sandbox of a runtime such as gVisor.
+    chain: Option<Chain<'a>>,
+    oom_kills: Option<u64>,
+    container: Option<&'a Container>,
+}
 
 /// The pods of one class by name and cgroup, each with its containers.
 type Pods<'a> = BTreeMap<(String, &'a str), Vec<&'a Container>>;
 
-pub fn text(usage: &Usage) -> String {
+pub fn text(
+    usage: &Usage,
+    sort: Option<Column>,
+    only_troubled: bool,
+    eviction: &Eviction,
+) -> String {
     if usage.containers.is_empty() {
         return if usage.is_complete() { "No container runs here.\n" } else { "" }.to_owned();
     }
-    let (subjects, mut elsewhere) = (usage.pods(), Vec::new());
+    let mut rows = rows(usage);
+    rows.retain(|row| {
+        (sort.is_none() || row.container.is_some()) && (!only_troubled || row.is_troubled())
+    });
+    if let Some(column) = sort {
+        rows.iter_mut().for_each(|row| row.depth = 0);
+        rows.sort_by_cached_key(|row| (Reverse(row.figure(column)), row.name.clone()));
+    }
+    if rows.is_empty() {
+        return "No row shows trouble. `cgward why` also knows the past.\n".to_owned();
+    }
+    let header = TITLES.map(|title| paint(Style::new().bold(), title)).to_vec();
+    let table = columns(&Vec::from_iter([header].into_iter().chain(rows.iter().map(Row::cells))));
+    let eviction = eviction.threshold.as_ref().map(|threshold| {
+        let available = eviction.available.map(|it| format!(", and {} is", quantity::bytes(it)));
+        format!(
+            "The kubelet evicts pods when less than {} of memory is available{}.\n",
+            one_line(threshold),
+            available.unwrap_or_default()
+        )
+    });
+    format!("{table}\n{}{LEGEND}", eviction.unwrap_or_default())
+}
+
+fn rows(usage: &Usage) -> Vec<Row<'_>> {
+    let (subjects, kills, mut elsewhere) = (usage.pods(), usage.oom_kills(), Vec::new());
     let mut trees: BTreeMap<&str, BTreeMap<QosClass, Pods<'_>>> = BTreeMap::new();
     for container in &usage.containers {
         let above = || container.cgroup.iter().flat_map(|path| lineage(path));
@@ -68,193 +90,222 @@ pub fn text(usage: &Usage) -> String {
         });
         let kubepods =
             above().find(|path| KubeletCgroup::at(path) == Some(KubeletCgroup::Kubepods));
-        match pod.zip(kubepods) {
+        let list = match pod.zip(kubepods) {
             Some(((class, path, subject), kubepods)) => {
                 let pods = trees.entry(kubepods).or_default().entry(class).or_default();
-                pods.entry((subject.to_string(), path)).or_default().push(container);
+                pods.entry((subject.to_string(), path)).or_default()
             }
-            None => elsewhere.push(container),
-        }
-    }
-    let mut table = Table { usage, text: header() };
-    for (kubepods, classes) in trees {
-        table.row("", "kubepods", kubepods);
-        classes.into_iter().for_each(|(class, pods)| table.class(class, pods));
-    }
-    elsewhere.retain(|container| !container.is_sandbox);
-    if !elsewhere.is_empty() {
-        table.text += "Not in a pod's cgroup\n";
-        table.containers(" ", elsewhere, |container| container.subject.to_string());
-    }
-    format!("{}\n{LEGEND}", table.text)
-}
-
-fn header() -> String {
-    let titles = GAUGES.iter().map(|gauge| format!("{:1$} ", gauge.title, gauge.full_width()));
-    let line = format!("{:NAME_WIDTH$} {} THR   PSI  OOM", "NAME", titles.collect::<String>());
-    paint(Style::new().bold(), &line) + "\n"
-}
-
-struct Table<'a> {
-    usage: &'a Usage,
-    text: String,
-}
-
-impl Table<'_> {
-    fn class(&mut self, class: QosClass, pods: Pods<'_>) {
-        let parent = pods.keys().next().and_then(|(_, path)| lineage(path).nth(1));
-        match parent.filter(|_| class != QosClass::Guaranteed) {
-            Some(path) => self.row(" ", &class.to_string(), path),
-            None => self.text += &format!(" {class}\n"),
-        }
-        for ((name, path), containers) in pods {
-            // A pod's name is what the user passes to `why`, so it is never cut.
-            if name.chars().count() + 2 > NAME_WIDTH {
-                self.text += &format!("  {}\n", one_line(&name));
-                self.row("   ", "(the whole pod)", path);
-            } else {
-                self.row("  ", &name, path);
-            }
-            self.containers("   ", containers, |it| {
-                it.subject.container.clone().unwrap_or_default()
-            });
-        }
-    }
-
-    fn containers(
-        &mut self,
-        indent: &str,
-        mut all: Vec<&Container>,
-        name: fn(&Container) -> String,
-    ) {
-        all.sort_by_key(|container| &container.subject);
-        for container in all.into_iter().filter(|container| !container.is_sandbox) {
-            match &container.cgroup {
-                Some(path) => self.row(indent, &name(container), path),
-                None => {
-                    let name = cut(&format!("{indent}{}", name(container)));
-                    self.text += &format!(
-                        "{name:NAME_WIDTH$} inside its runtime's sandbox, with no cgroup of its own\n"
-                    );
-                }
-            }
-        }
-    }
-
-    fn row(&mut self, indent: &str, name: &str, path: &str) {
-        let Some(chain) = self.usage.chain(path) else { return };
-        let latest = &chain.own.latest;
-        let gauges: String = GAUGES.iter().map(|gauge| gauge.text(&chain) + " ").collect();
-        let pressure = [latest.cpu_pressure, latest.memory_pressure]
-            .map(|percent| or_dash(percent.map(|percent| format!("{:.0}", percent.min(99.0)))));
-        self.text += &format!(
-            "{:NAME_WIDTH$} {gauges}{} {:>5} {}\n",
-            cut(&format!("{indent}{name}")),
-            alarming(chain.throttled_percent(), |percent| format!("{percent}%"), Status::Warn),
-            pressure.join("/"),
-            alarming(chain.own.oom_kills(), quantity::count, Status::Fail),
-        );
-    }
-}
-
-impl Gauge {
-    fn full_width(&self) -> usize {
-        BAR_WIDTH as usize + " /^P".len() + 2 * self.width
-    }
-
-    fn text(&self, chain: &Chain<'_>) -> String {
-        let (used, bound) = ((self.used)(chain), chain.in_effect_for(self.limit));
-        let mark = match bound.map(|bound| bound.by.level).filter(|&level| level != chain.own.level)
-        {
-            Some(Level::Pod) => "^P",
-            Some(Level::Qos) => "^Q",
-            Some(_) => "^N",
-            None => "",
+            None => &mut elsewhere,
         };
-        let limit = or_dash(bound.map(|bound| bound.text())) + mark;
-        let bar = used
-            .zip(bound)
-            .map_or(" ".repeat(BAR_WIDTH as usize), |(used, it)| bar(used, it.amount()));
-        format!(
-            "{bar} {:>1$}/{limit:2$}",
-            or_dash(used.map(self.spell)),
-            self.width,
-            self.width + 2
-        )
+        list.extend((!container.is_sandbox).then_some(container));
+    }
+    let row = |depth, name: &str, path: Option<&str>| Row {
+        depth,
+        name: one_line(name),
+        chain: path.and_then(|path| usage.chain(path)),
+        oom_kills: path.and_then(|path| kills.get(path).copied()),
+        container: None,
+    };
+    let of_containers = |depth, mut all: Vec<_>| {
+        all.sort_by_key(|it: &&Container| &it.subject);
+        let of = |it| Row {
+            container: Some(it),
+            ..row(depth, &it.subject.to_string(), it.cgroup.as_deref())
+        };
+        Vec::from_iter(all.into_iter().map(of))
+    };
+    let mut rows = Vec::new();
+    for (kubepods, classes) in trees {
+        rows.push(row(0, "kubepods", Some(kubepods)));
+        for (class, pods) in classes {
+            let parent = pods.keys().next().and_then(|(_, path)| lineage(path).nth(1));
+            rows.push(row(1, &class.to_string(), parent.filter(|_| class != QosClass::Guaranteed)));
+            for ((name, path), containers) in pods {
+                let (pod, mut below) = (row(2, &name, Some(path)), of_containers(3, containers));
+                // A pod's only container stands for it, with the kills of its earlier runs.
+                match &mut below[..] {
+                    [only] => (only.depth, only.oom_kills) = (2, pod.oom_kills.or(only.oom_kills)),
+                    _ => rows.push(pod),
+                }
+                rows.append(&mut below);
+            }
+        }
+    }
+    rows.extend((!elsewhere.is_empty()).then(|| row(0, "Not in a pod's cgroup", None)));
+    rows.append(&mut of_containers(1, elsewhere));
+    rows
+}
+
+impl Row<'_> {
+    fn figure(&self, column: Column) -> Option<u64> {
+        let chain = self.chain.as_ref()?;
+        let details = chain.own.latest.details();
+        match column {
+            Column::Name => None,
+            Column::Cpu => chain.own.millicores(),
+            Column::Weight => details.cpu_weight,
+            Column::Memory => details.working_set,
+            Column::Peak => details.most_memory,
+            Column::Pids => chain.own.latest.pids,
+            Column::Thr => chain.throttled_percent(),
+            Column::Psi => self.pressures().into_iter().max()?,
+            Column::Oom => self.oom_kills,
+        }
+    }
+
+    fn pressures(&self) -> [Option<u64>; 2] {
+        let details = self.chain.as_ref().map(|chain| chain.own.latest.details());
+        details.map_or([None; 2], |it| {
+            [it.cpu_pressure, it.memory_pressure].map(|it| Some(it?.round() as u64))
+        })
+    }
+
+    fn is_nearly_full(&self, column: Column, role: Role) -> bool {
+        let limit = self.chain.as_ref().and_then(|chain| chain.in_effect_for(role));
+        self.figure(column)
+            .zip(limit)
+            .is_some_and(|(used, limit)| is_nearly_full(used, limit.amount()))
+    }
+
+    fn is_throttled(&self) -> bool {
+        self.figure(Column::Thr) >= Some(throttling::NOTABLE_PERCENT)
+    }
+
+    fn is_stalled(&self) -> bool {
+        let [cpu, memory] = self.pressures();
+        cpu >= Some(starvation::NOTABLE_WAIT) || memory >= Some(causes::NOTABLE_WAIT)
+    }
+
+    fn is_troubled(&self) -> bool {
+        self.oom_kills > Some(0)
+            || self.is_throttled()
+            || self.is_stalled()
+            || self.is_nearly_full(Column::Memory, Role::MemoryLimit)
+            || self.is_nearly_full(Column::Pids, Role::PidsLimit)
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let name = format!("{}{}", " ".repeat(self.depth), self.name);
+        let Some(chain) = &self.chain else {
+            let inside = self
+                .container
+                .map(|_| "inside its runtime's sandbox, with no cgroup of its own".to_owned());
+            return [name]
+                .into_iter()
+                .chain(vec![String::new(); TITLES.len() - 2])
+                .chain([inside.unwrap_or_default()])
+                .collect();
+        };
+        let spelt = |column, spell: fn(u64) -> String| or_dash(self.figure(column).map(spell));
+        let gauge = |column, role, spell| {
+            let bound = chain.in_effect_for(role);
+            let mark = match bound.map(|bound| bound.by.level).filter(|&it| it != chain.own.level) {
+                Some(Level::Pod) => "^P",
+                Some(Level::Qos) => "^Q",
+                Some(_) => "^N",
+                None => "",
+            };
+            let text =
+                format!("{}/{}{mark}", spelt(column, spell), or_dash(bound.map(|it| it.text())));
+            alarming(text, self.is_nearly_full(column, role), Status::Warn)
+        };
+        vec![
+            name,
+            gauge(Column::Cpu, Role::CpuQuota, quantity::cpus),
+            spelt(Column::Weight, |weight| weight.to_string()),
+            gauge(Column::Memory, Role::MemoryLimit, quantity::bytes),
+            spelt(Column::Peak, quantity::bytes),
+            gauge(Column::Pids, Role::PidsLimit, quantity::count),
+            alarming(
+                spelt(Column::Thr, |percent| format!("{percent}%")),
+                self.is_throttled(),
+                Status::Warn,
+            ),
+            alarming(
+                self.pressures().map(|it| or_dash(it.map(quantity::count))).join("/"),
+                self.is_stalled(),
+                Status::Warn,
+            ),
+            alarming(spelt(Column::Oom, quantity::count), self.oom_kills > Some(0), Status::Fail),
+            self.container.and_then(|it| it.guard).unwrap_or_default().to_owned(),
+        ]
     }
 }
 
-fn bar(used: u64, limit: u64) -> String {
-    let percent = used.saturating_mul(100).checked_div(limit).unwrap_or(100).min(100);
-    let full = (percent * BAR_WIDTH + 50) / 100;
-    let status = match percent {
-        90.. => Status::Fail,
-        75.. => Status::Warn,
-        _ => Status::Pass,
-    };
-    let cells = (0..BAR_WIDTH).map(|cell| if cell < full { '█' } else { '░' });
-    paint(status_style(status), &cells.collect::<String>())
-}
-
-/// A figure that is coloured unless it is zero.
-fn alarming(figure: Option<u64>, spell: fn(u64) -> String, status: Status) -> String {
-    let text = format!("{:>4}", or_dash(figure.map(spell)));
-    if figure > Some(0) { paint(status_style(status), &text) } else { text }
+fn alarming(text: String, is_alarming: bool, status: Status) -> String {
+    if is_alarming { paint(status_style(status), &text) } else { text }
 }
 
 fn or_dash(text: Option<String>) -> String {
     text.unwrap_or_else(|| "-".to_owned())
 }
 
-fn cut(name: &str) -> String {
-    let name = one_line(name);
-    match name.chars().count() > NAME_WIDTH {
-        true => name.chars().take(NAME_WIDTH - 1).chain(['…']).collect(),
-        false => name,
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
     use cgward_policy::finding::Subject;
-    use cgward_policy::usage::examples::{NODE, OWN, POD, QOS, busy, idle};
+    use cgward_policy::usage::examples::{NODE, OWN, POD, QOS, busy, idle, killed};
 
-    fn lines(pod_name: &str, container: &str) -> Vec<String> {
-        let [namespace, pod, container] = ["shop", pod_name, container].map(|it| Some(it.into()));
-        let subject = Subject { namespace, pod, container, handler: None };
-        let app = Container { subject, cgroup: Some(OWN.into()), ..Container::default() };
-        let sandbox = Container { is_sandbox: true, ..app.clone() };
+    use super::*;
+
+    /// The first container is throttled, and any other is idle.
+    fn lines(
+        pod: &str,
+        containers: &[&str],
+        sort: Option<Column>,
+        only_troubled: bool,
+    ) -> Vec<String> {
+        let paths = [OWN.to_owned(), format!("{POD}/2log")];
+        let container = |(name, path): (&&str, &String)| {
+            let [namespace, pod, container] = ["shop", pod, name].map(|it| Some(it.into()));
+            let subject = Subject { namespace, pod, container, handler: None };
+            Container {
+                subject,
+                cgroup: Some(path.clone()),
+                guard: Some("nri"),
+                ..Container::default()
+            }
+        };
         let mut own = busy(OWN, "20000 100000", 150, 4);
-        own.latest.working_set = Some(1023 << 20);
-        (own.latest.pids, own.latest.oom_kills) = (Some(3), Some(2));
-        let above = [
-            idle(POD, &[("memory.max", "1023M")]),
+        let details = own.latest.details_mut();
+        (details.working_set, details.most_memory, details.cpu_weight) =
+            (Some(9 << 20), Some(20 << 20), Some(4));
+        own.latest.pids = Some(3);
+        let samples = [
+            own,
+            idle(&paths[1], &[]),
+            killed(POD, 8, 4),
             idle(QOS, &[]),
             idle(NODE, &[("pids.max", "4194304")]),
         ];
-        let text = text(&Usage::of(vec![sandbox, app], above.into_iter().chain([own])));
-        anstream::adapter::strip_str(&text).to_string().lines().map(str::to_owned).collect()
+        let usage = Usage::of(containers.iter().zip(&paths).map(container).collect(), samples);
+        let text =
+            anstream::adapter::strip_str(&text(&usage, sort, only_troubled, &Eviction::default()))
+                .to_string();
+        let lines = text.lines().take_while(|line| !line.is_empty());
+        lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+    }
+
+    fn names(lines: Vec<String>) -> Vec<String> {
+        lines.iter().skip(1).filter_map(|line| Some(line.split(' ').next()?.to_owned())).collect()
     }
 
     #[test]
-    fn a_container_has_one_line_that_marks_an_ancestors_limit() {
-        let lines = lines("web", "app");
-        let names =
-            lines.iter().take(6).map(|line| line.chars().take(NAME_WIDTH).collect::<String>());
-        let names: Vec<_> = names.map(|name| name.trim_end().to_owned()).collect();
-        assert_eq!(names, ["NAME", "kubepods", " Burstable", "  shop/web", "   app", ""]);
+    fn a_pod_of_one_container_has_one_line_with_its_whole_name_and_all_its_kills() {
+        let pod = "p".repeat(63);
         assert_eq!(
-            lines[4].split_whitespace().collect::<Vec<_>>().join(" "),
-            "app ███░ 150m/200m ████ 1023Mi/1023Mi^P ░░░░ 3/4.1M^N 40% -/- 2"
+            lines(&pod, &["a\nb"], None, false)[3..],
+            [format!(r"shop/{pod}/a\nb 150m/200m 4 9Mi/24Mi^P 20Mi 3/4.1M^N 40% -/- 4 nri")]
         );
     }
 
     #[test]
-    fn long_names_keep_to_100_columns_and_forge_no_line() {
-        let lines = lines(&"p".repeat(63), &"c\n".repeat(40));
-        assert_eq!(lines[3], format!("  shop/{}", "p".repeat(63)));
-        let widths: Vec<_> = lines.iter().map(|line| line.chars().count()).collect();
-        assert_eq!(widths[..7], [100, 100, 100, 70, 100, 100, 0]);
+    fn it_sorts_the_containers_and_keeps_to_trouble() {
+        let shown = |sort, only_troubled| names(lines("web", &["z", "log"], sort, only_troubled));
+        assert_eq!(
+            shown(None, false),
+            ["kubepods", "Burstable", "shop/web", "shop/web/log", "shop/web/z"]
+        );
+        assert_eq!(shown(Some(Column::Cpu), false), ["shop/web/z", "shop/web/log"]);
+        assert_eq!(shown(None, true), ["shop/web", "shop/web/z"]);
     }
 }

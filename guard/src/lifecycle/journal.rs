@@ -119,6 +119,7 @@ impl Journal {
         let level =
             if note.action == Outcome::Repaired { log::Level::Info } else { log::Level::Warn };
         let (rule, subject) = (&note.finding.id, one_line(&self.subject.to_string()));
-        log::log!(level, "cgward: {rule}: {}: {subject}: {}", note.action, note.finding.message);
+        let target = if note.is_routine() { crate::ROUTINE_LOG } else { module_path!() };
+        log::log!(target: target, level, "cgward: {rule}: {}: {subject}: {}", note.action, note.finding.message);
     }
 }

@@ -31,7 +31,7 @@ service kube-apiserver --etcd-servers=http://127.0.0.1:2379 "$tls" --advertise-a
 client='--kubeconfig=/etc/kubernetes/admin.conf --leader-elect=false --secure-port=0'
 service kube-scheduler "$client"
 service kube-controller-manager "$client" --root-ca-file=$here/cert.pem \
-    --controllers=daemonset,job,garbagecollector,serviceaccount,root-ca-cert-publisher
+    --controllers=daemonset,deployment,replicaset,job,garbagecollector,serviceaccount,root-ca-cert-publisher
 
 # The API server for the lab, and for pods in place of kube-proxy.
 cat >/etc/systemd/system/kube-api.socket <<'UNIT'

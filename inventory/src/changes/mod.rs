@@ -5,21 +5,24 @@ mod tasks;
 mod watches;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use cgward_guard::ownership::main_path;
-use cgward_host::Host;
 use cgward_host::cgroup::Cgroup;
 use cgward_host::plugin_status::CONTAINERS;
 use cgward_host::record::RECORD_DIRECTORY;
 use cgward_host::unit_files::administrators_directories;
+use cgward_host::{Host, kernel_log};
 use cgward_node::containerd::BUNDLES;
 use cgward_node::root::{Accesses, Format, file_name};
 use cgward_policy::CgroupVersion::{V1, V2};
+use cgward_policy::causes::runs::Ending;
 use cgward_policy::finding::Finding;
 use cgward_policy::limit::controller_of;
 use cgward_policy::table::{self, Kind, Role, V1_PERIOD};
+use cgward_proto::containerd::TaskEvent;
 
 pub(crate) use self::marks::Marks;
 use self::tasks::Subscription;
@@ -47,6 +50,10 @@ pub enum Change {
     Task(String),
     /// The NRI plugin has begun or ceased to follow the container with this id.
     Plan(String),
+    /// The kernel has killed a process for want of memory.
+    OomKill,
+    /// It has refused a process or a huge page in or below the cgroup at this path.
+    Refusal(String),
     /// A service has started or stopped, or the kubelet has saved its state.
     Service,
     /// A file that `doctor` reads.
@@ -70,6 +77,10 @@ pub struct Changes {
     configuration: Accesses,
     /// No event is read before then.
     quiet_until: Instant,
+    /// The node's count of OOM kills, when a cgroup last announced new counts.
+    kills: Option<u64>,
+    /// How tasks have ended, by their ids, until the caller takes them.
+    pub exits: Vec<(String, Ending)>,
 }
 
 impl Changes {
@@ -86,6 +97,8 @@ impl Changes {
             unit_directories,
             configuration,
             quiet_until: host.now(),
+            kills: kernel_log::kills_since_boot(),
+            exits: Vec::new(),
         }
     }
 
@@ -166,7 +179,13 @@ impl Changes {
                 }
             };
             let paths = tokio::select! {
-                change = of_containerd => return vec![change],
+                heard = of_containerd => {
+                    let Some(TaskEvent { container_id, exit }) = heard else { return vec![Change::Gap] };
+                    self.exits.extend(exit.map(|(code, time)| {
+                        (container_id.clone(), Ending { code, time, reason: String::new(), started: None })
+                    }));
+                    return vec![Change::Task(container_id)];
+                }
                 paths = async {
                     self.host.sleep_until(self.quiet_until).await;
                     self.watches.changed().await
@@ -176,12 +195,20 @@ impl Changes {
                 self.passed_down.clear();
                 return vec![Change::Overflow];
             };
-            let changes: Vec<Change> =
+            let mut changes: Vec<Change> =
                 paths.iter().flat_map(|path| self.meaning_of(path)).collect();
+            if changes.iter().all(|change| matches!(change, Change::Refusal(_))) {
+                self.quiet_until = self.host.now() + AFTER_NOISE;
+            }
+            if paths.iter().any(|path| path.ends_with("memory.events")) {
+                let kills = kernel_log::kills_since_boot();
+                changes.extend(
+                    (mem::replace(&mut self.kills, kills) != kills).then_some(Change::OomKill),
+                );
+            }
             if !changes.is_empty() {
                 return changes;
             }
-            self.quiet_until = self.host.now() + AFTER_NOISE;
         }
     }
 
@@ -216,6 +243,9 @@ impl Changes {
     /// The kubelet writes its QoS classes every minute, and runtimes write each ancestor's
     /// controllers. So those below are concerned only if the content has changed.
     fn meaning_in_cgroup(&mut self, cgroup: String, path: &Path, name: &str) -> Vec<Change> {
+        if name == "pids.events" || (name.starts_with("hugetlb.") && name.ends_with(".events")) {
+            return vec![Change::Refusal(cgroup)];
+        }
         let mut files = table::files(V1).chain(table::files(V2));
         let resource = files.find(|(file, _)| file.is_named(name)).map(|(_, resource)| resource);
         let passes_down = [SUBTREE_CONTROL, V1_PERIOD].contains(&name)

@@ -3,20 +3,21 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cgward_proto::containerd::{Containerd, TaskEvents};
+use cgward_proto::containerd::{Containerd, TaskEvent, TaskEvents};
 use cgward_proto::grpc::{Channel, Error};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use super::Change;
+/// `None` stands for a gap, in which events were lost.
+type Heard = Option<TaskEvent>;
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Subscription {
     pub socket: PathBuf,
-    changes: mpsc::UnboundedReceiver<Change>,
+    changes: mpsc::UnboundedReceiver<Heard>,
     listener: JoinHandle<()>,
 }
 
@@ -27,7 +28,7 @@ impl Subscription {
         Self { socket: socket.to_owned(), changes, listener }
     }
 
-    pub async fn next(&mut self) -> Change {
+    pub async fn next(&mut self) -> Heard {
         match self.changes.recv().await {
             Some(change) => change,
             None => std::future::pending().await,
@@ -41,7 +42,7 @@ impl Drop for Subscription {
     }
 }
 
-async fn listen(socket: PathBuf, changes: mpsc::UnboundedSender<Change>) {
+async fn listen(socket: PathBuf, changes: mpsc::UnboundedSender<Heard>) {
     let (mut has_gap, mut pause) = (false, RECONNECT_PAUSE);
     loop {
         let Ok(mut events) = subscribe(&socket).await else {
@@ -50,14 +51,14 @@ async fn listen(socket: PathBuf, changes: mpsc::UnboundedSender<Change>) {
             continue;
         };
         if has_gap {
-            let _ = changes.send(Change::Gap);
+            let _ = changes.send(None);
         }
         let began = Instant::now();
-        while let Ok(id) = events.next().await {
-            let _ = changes.send(Change::Task(id));
+        while let Ok(event) = events.next().await {
+            let _ = changes.send(Some(event));
         }
         has_gap = true;
-        let _ = changes.send(Change::Gap);
+        let _ = changes.send(None);
         // A containerd that ends each stream at once must not cause one full pass after another.
         let is_brief = began.elapsed() < RECONNECT_PAUSE;
         pause = if is_brief { (2 * pause).min(LONGEST_PAUSE) } else { RECONNECT_PAUSE };

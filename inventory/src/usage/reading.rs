@@ -5,10 +5,11 @@ use cgward_guard::ownership::main_path;
 use cgward_host::Host;
 use cgward_host::cgroup::{Cgroup, counter, huge_page_sizes};
 use cgward_policy::CgroupVersion::{V1, V2};
+use cgward_policy::cpu_list::CpuList;
 use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
 use cgward_policy::table::Role;
-use cgward_policy::usage::{HugePages, Reading};
+use cgward_policy::usage::{HugePages, KillCounters, Reading};
 use cgward_policy::value::Format;
 
 /// A placeholder for each file that limits an amount, and that an ancestor's file can override.
@@ -34,11 +35,10 @@ pub fn limits(host: &dyn Host, cgroup: &Cgroup, files: &[Limit]) -> Reading {
     reading
 }
 
-pub fn add_all_counters(reading: &mut Reading, host: &dyn Host, cgroup: &Cgroup) {
-    let counters = Counters { host, cgroup };
-    reading.taken = Some(host.now());
-    for add in [add_cpu, add_memory, add_pids, add_huge_pages] {
-        add(reading, &counters);
+pub fn add_usage(reading: &mut Reading, counters: &Counters<'_>) {
+    reading.taken = Some(counters.host.now());
+    for add in [add_cpu, add_memory, add_pids] {
+        add(reading, counters);
     }
 }
 
@@ -80,29 +80,47 @@ fn add_throttling(reading: &mut Reading, counters: &Counters<'_>, by_ancestors_t
 
 fn add_cpu(reading: &mut Reading, counters: &Counters<'_>) {
     add_throttling(reading, counters, true);
-    reading.cpu_pressure = counters.pressure("cpu.pressure");
+    let details = reading.details_mut();
+    (details.cpu_pressure, details.cpu_wait) = counters.pressure("cpu").unzip();
+    details.cpu_weight = counters.number(counters.by_version("cpu.shares", "cpu.weight"));
 }
 
 fn add_memory(reading: &mut Reading, counters: &Counters<'_>) {
-    let (usage, inactive, events) = match counters.cgroup.version() {
-        V1 => ("memory.usage_in_bytes", "total_inactive_file", "memory.oom_control"),
-        V2 => ("memory.current", "inactive_file", "memory.events"),
-    };
-    reading.memory = counters.number(usage);
-    let inactive = counter(&counters.text("memory.stat"), inactive).unwrap_or(0);
-    reading.working_set = reading.memory.map(|bytes| bytes.saturating_sub(inactive));
-    reading.oom_kills = counter(&counters.text(events), "oom_kill");
+    let (details, stat) = (reading.details_mut(), counters.text("memory.stat"));
+    details.memory =
+        counters.number(counters.by_version("memory.usage_in_bytes", "memory.current"));
+    details.most_memory =
+        counters.number(counters.by_version("memory.max_usage_in_bytes", "memory.peak"));
+    let inactive = counter(&stat, counters.by_version("total_inactive_file", "inactive_file"));
+    details.working_set = details.memory.map(|bytes| bytes.saturating_sub(inactive.unwrap_or(0)));
+    stat.lines().for_each(|line| details.memory_use.add_line(line));
+    // Before Linux 5.9, only files had refaults.
+    details.file_refaults =
+        counter(&stat, "workingset_refault_file").or(counter(&stat, "workingset_refault"));
+    details.anon_refaults = counter(&stat, "workingset_refault_anon");
+    details.kills = counters.kills();
     let own = counters.text("memory.events.local");
-    (reading.own_ooms, reading.own_stalls) = (counter(&own, "oom"), counter(&own, "high"));
-    reading.memory_pressure = counters.pressure("memory.pressure");
+    [details.own_reclaims, details.own_ooms, details.own_stalls] =
+        ["max", "oom", "high"].map(|key| counter(&own, key));
+    (details.memory_pressure, details.memory_wait) = counters.pressure("memory").unzip();
 }
 
 fn add_pids(reading: &mut Reading, counters: &Counters<'_>) {
     reading.pids = counters.number("pids.current");
-    reading.most_pids = counters.number("pids.peak");
-    reading.forks_refused_by_it = counter(&counters.text("pids.events.local"), "max");
-    if reading.forks_refused_by_it.is_none() {
-        reading.forks_refused_to_it = counter(&counters.text("pids.events"), "max");
+}
+
+/// What only the causes of `why` need, so that `tree` does not pay for it.
+pub fn add_evidence(reading: &mut Reading, counters: &Counters<'_>) {
+    add_huge_pages(reading, counters);
+    let details = reading.details_mut();
+    details.cpus = counters.cpus();
+    details.swap = counters.number("memory.swap.current");
+    details.io_wait = counters.pressure("io").map(|(_, total)| total);
+    details.io_limits = super::io::limits(counters);
+    details.most_pids = counters.number("pids.peak");
+    details.forks_refused_by_it = counter(&counters.text("pids.events.local"), "max");
+    if details.forks_refused_by_it.is_none() {
+        details.forks_refused_to_it = counter(&counters.text("pids.events"), "max");
     }
 }
 
@@ -121,17 +139,18 @@ fn add_huge_pages(reading: &mut Reading, counters: &Counters<'_>) {
                     .unwrap_or(0),
             },
         };
-        reading.huge_pages.insert(limit.name.clone(), pages);
+        reading.details.get_or_insert_default().huge_pages.insert(limit.name.clone(), pages);
     }
 }
 
-struct Counters<'a> {
-    host: &'a dyn Host,
-    cgroup: &'a Cgroup,
+/// A cgroup's files. One that cannot be read counts as absent.
+pub struct Counters<'a> {
+    pub host: &'a dyn Host,
+    pub cgroup: &'a Cgroup,
 }
 
 impl Counters<'_> {
-    fn text(&self, name: &str) -> String {
+    pub fn text(&self, name: &str) -> String {
         read_text(self.host, self.cgroup, name).unwrap_or_default()
     }
 
@@ -139,7 +158,27 @@ impl Counters<'_> {
         self.text(name).trim().parse().ok()
     }
 
-    fn pressure(&self, name: &str) -> Option<f64> {
-        self.text(name).strip_prefix("some avg10=")?.split(' ').next()?.parse().ok()
+    fn by_version<T>(&self, on_v1: T, on_v2: T) -> T {
+        if self.cgroup.version() == V1 { on_v1 } else { on_v2 }
+    }
+
+    /// For how long some process has waited: the percentage of the last ten seconds, and the
+    /// microseconds in all.
+    pub fn pressure(&self, resource: &str) -> Option<(f64, u64)> {
+        let text = self.text(&format!("{resource}.pressure"));
+        let (recent, rest) = text.lines().next()?.strip_prefix("some avg10=")?.split_once(' ')?;
+        Some((recent.parse().ok()?, rest.split_once("total=")?.1.parse().ok()?))
+    }
+
+    pub fn kills(&self) -> Option<KillCounters> {
+        let events = self.text(self.by_version("memory.oom_control", "memory.events"));
+        let [processes, groups, ooms] =
+            ["oom_kill", "oom_group_kill", "oom"].map(|key| counter(&events, key));
+        Some(KillCounters { processes: processes?, groups, ooms })
+    }
+
+    pub fn cpus(&self) -> Option<CpuList> {
+        let text = self.text(self.by_version("cpuset.effective_cpus", "cpuset.cpus.effective"));
+        CpuList::parse(text.trim()).filter(|cpus| !cpus.is_empty())
     }
 }

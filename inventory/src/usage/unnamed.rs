@@ -1,5 +1,6 @@
 //! The workloads of a node whose containerd cannot be asked, as its cgroups alone show them.
 
+use cgward_policy::causes::runs::id_in;
 use cgward_policy::finding::Subject;
 use cgward_policy::level::{CRUN_SUBGROUP, KubeletCgroup, pod_uid_of};
 
@@ -46,11 +47,9 @@ fn is_workload(path: &str, has_processes: impl Fn(&str) -> bool) -> bool {
     is_unit || (KubeletCgroup::at(path).is_none() && has_processes(path))
 }
 
-fn named_after(path: &str) -> Container {
+pub fn named_after(path: &str) -> Container {
     let name = path.rsplit('/').next().unwrap_or_default();
-    let is_id =
-        |word: &&str| word.len() == ID_LENGTH && word.bytes().all(|it| it.is_ascii_hexdigit());
-    let id = name.split(['-', '.', ':']).find(is_id);
+    let id = id_in(name);
     let container = Some(id.and_then(|id| id.get(..SHORT_ID)).unwrap_or(name).to_owned());
     let subject = Subject { pod: pod_uid_of(path), container, ..Subject::default() };
     Container { id: id.unwrap_or(name).to_owned(), subject, ..Container::default() }

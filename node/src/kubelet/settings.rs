@@ -97,6 +97,14 @@ impl Settings {
         self.fields.switch("cpuCFSQuota").unwrap_or(true)
     }
 
+    /// The kubelet evicts below this much available memory, as in `100Mi` or `5%`. `None` if it never does.
+    pub fn eviction_threshold(&self) -> Option<&str> {
+        let merges = self.fields.switch("mergeDefaultEvictionSettings") == Some(true);
+        let has_default = merges || self.fields.value("evictionHard").is_none();
+        let set = self.fields.map("evictionHard").get("memory.available").copied();
+        set.or(has_default.then_some("100Mi"))
+    }
+
     pub fn has_static_cpus(&self) -> bool {
         self.fields.text("cpuManagerPolicy").is_some_and(|policy| policy != "none")
     }

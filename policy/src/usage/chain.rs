@@ -1,5 +1,7 @@
 //! A cgroup with its ancestors: which limit is in effect there, and which quota throttles it.
 
+use std::time::Duration;
+
 use crate::level::Level;
 use crate::limit::{self, Limit};
 use crate::quantity;
@@ -22,21 +24,24 @@ impl Sample {
         counter(&self.latest)?.checked_sub(counter(&self.earlier)?)
     }
 
+    pub fn elapsed(&self) -> Option<Duration> {
+        Some(self.latest.taken?.duration_since(self.earlier.taken?))
+    }
+
     pub fn millicores(&self) -> Option<u64> {
-        let elapsed = self.latest.taken?.duration_since(self.earlier.taken?).as_millis();
-        self.growth(|it| it.cpu_time)?.checked_div(elapsed.try_into().ok()?)
+        self.growth(|it| it.cpu_time)?.checked_div(self.elapsed()?.as_millis().try_into().ok()?)
+    }
+
+    /// The percentage of the sample that a counter of microseconds has grown by.
+    pub fn percent(&self, counter: impl Fn(&Reading) -> Option<u64>) -> Option<u64> {
+        let grown = u128::from(self.growth(counter)?) * 100;
+        Some(grown.checked_div(self.elapsed()?.as_micros())?.min(100) as u64)
     }
 
     /// The percentage of the periods in which its own quota ran out.
     fn throttled_percent(&self) -> Option<u64> {
         let throttled = self.growth(|it| it.throttled_periods)?.saturating_mul(100);
         Some(throttled.checked_div(self.growth(|it| it.periods)?).unwrap_or(0).min(100))
-    }
-
-    /// The OOM kills in and below it. cgroup v1 counts them only where the victim was.
-    pub fn oom_kills(&self) -> Option<u64> {
-        let counts_those_below = self.latest.own_ooms.is_some();
-        self.latest.oom_kills.filter(|_| counts_those_below || self.level == Level::Container)
     }
 
     /// Its limit for this purpose, unless that is "no limit".
@@ -72,7 +77,7 @@ impl Bound<'_> {
     }
 
     /// A pod and its container may round the same CPU limit differently.
-    fn is_clearly_below(&self, other: &Self) -> bool {
+    pub(crate) fn is_clearly_below(&self, other: &Self) -> bool {
         let pairs = self.limit.value.bandwidth().zip(other.limit.value.bandwidth());
         self.limit.value.is_below(&other.limit.value)
             && !pairs.is_some_and(|(this, that)| that.is_rounding_of(this))
@@ -115,6 +120,20 @@ impl<'a> Chain<'a> {
 
     pub fn in_effect_for(&self, role: Role) -> Option<Bound<'a>> {
         self.in_effect(&self.samples().find_map(|sample| sample.latest.limit(role))?.name)
+    }
+
+    /// The memory limit that has made the kernel reclaim during the sample. A pod of one container
+    /// reaches the same limit first, but the one to change is the container's.
+    pub fn reclaiming(&self) -> Option<Bound<'a>> {
+        let reached = self.samples().find(|it| it.growth(|it| it.details().own_reclaims) > Some(0));
+        Some(self.own_if_equal(reached?.limit(Role::MemoryLimit)?))
+    }
+
+    /// This cgroup's own limit, if `bound` is its pod's and no tighter.
+    pub fn own_if_equal(&self, bound: Bound<'a>) -> Bound<'a> {
+        let own = self.own.limit(bound.limit.role).filter(|_| bound.by.level == Level::Pod);
+        own.filter(|own| !bound.is_clearly_below(own) && !own.is_clearly_below(&bound))
+            .unwrap_or(bound)
     }
 
     /// The quotas that held this cgroup back during the sample, the nearest first.

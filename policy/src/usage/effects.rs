@@ -33,7 +33,6 @@ pub fn pod_name(subject: &Subject) -> Option<PodName> {
 /// What could not be observed has no figure, because a zero would mean "healthy".
 #[derive(Clone, Debug, Default)]
 pub struct Effects {
-    pub oom_kills: ByLevel,
     /// The worst share of periods since the last scan.
     pub throttled: ByLevel,
     /// The fullest limit's share that is in use.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Chain, Reading, Sample};
+use super::{Chain, Details, KillCounters, Reading, Sample};
 use crate::CgroupVersion;
 use crate::level::Level;
 use crate::limit::Limit;
@@ -37,6 +37,21 @@ pub fn busy(path: &str, quota: &str, millicores: u64, throttled: u64) -> Sample 
     sample.latest.cpu_time = Some(millicores * 1000);
     (sample.latest.periods, sample.latest.throttled_periods) = (Some(10), Some(throttled));
     sample
+}
+
+/// The kernel has killed so many processes there, and so many cgroups as a whole.
+pub fn killed(path: &str, processes: u64, groups: u64) -> Sample {
+    let mut sample = idle(path, &[("memory.max", "24M")]);
+    let ooms = Some(if groups > 0 { groups } else { processes });
+    sample.latest.details_mut().kills =
+        Some(KillCounters { processes, groups: Some(groups), ooms });
+    sample
+}
+
+/// Has a counter go from zero to `amount` during the sample.
+pub fn grow(sample: &mut Sample, counter: fn(&mut Details) -> &mut Option<u64>, amount: u64) {
+    *counter(sample.earlier.details_mut()) = Some(0);
+    *counter(sample.latest.details_mut()) = Some(amount);
 }
 
 pub fn chain(samples: &[Sample]) -> Chain<'_> {

@@ -21,6 +21,8 @@ struct Entry {
     subject: Option<Subject>,
     container_id: Option<String>,
     limits: BTreeMap<String, FileLimit>,
+    cpu_weight: Option<u64>,
+    guard: Option<&'static str>,
     usage: Amounts,
 }
 
@@ -36,6 +38,7 @@ struct FileLimit {
 struct Amounts {
     millicores: Option<u64>,
     working_set_bytes: Option<u64>,
+    peak_memory_bytes: Option<u64>,
     pids: Option<u64>,
     throttled_percent: Option<u64>,
     cpu_pressure: Option<f64>,
@@ -45,7 +48,7 @@ struct Amounts {
 
 impl Cgroups {
     pub fn of(usage: &Usage) -> Self {
-        let pods = usage.pods();
+        let (pods, kills) = (usage.pods(), usage.oom_kills());
         let containers = usage.containers.iter();
         let containers: BTreeMap<_, _> =
             containers.filter_map(|it| Some((it.cgroup.as_ref()?, it))).collect();
@@ -57,7 +60,9 @@ impl Cgroups {
                 subject: container.map(|it| &it.subject).or(pods.get(path.as_str())).cloned(),
                 container_id: container.map(|container| container.id.clone()),
                 limits: limits(&chain),
-                usage: amounts(&chain),
+                cpu_weight: chain.own.latest.details().cpu_weight,
+                guard: container.and_then(|container| container.guard),
+                usage: amounts(&chain, kills.get(path.as_str()).copied()),
             })
         };
         Self { cgroups: usage.samples.keys().filter_map(entry).collect() }
@@ -80,15 +85,16 @@ fn limits(chain: &Chain<'_>) -> BTreeMap<String, FileLimit> {
     limits
 }
 
-fn amounts(chain: &Chain<'_>) -> Amounts {
-    let latest = &chain.own.latest;
+fn amounts(chain: &Chain<'_>, oom_kills: Option<u64>) -> Amounts {
+    let latest = chain.own.latest.details();
     Amounts {
         millicores: chain.own.millicores(),
         working_set_bytes: latest.working_set,
-        pids: latest.pids,
+        peak_memory_bytes: latest.most_memory,
+        pids: chain.own.latest.pids,
         throttled_percent: chain.throttled_percent(),
         cpu_pressure: latest.cpu_pressure,
         memory_pressure: latest.memory_pressure,
-        oom_kills: chain.own.oom_kills(),
+        oom_kills,
     }
 }

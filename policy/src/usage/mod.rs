@@ -6,13 +6,15 @@ pub mod effects;
 #[cfg(any(test, feature = "examples"))]
 pub mod examples;
 mod json;
+mod kill_count;
 mod reading;
 
 use std::collections::BTreeMap;
 
 pub use self::chain::{Bound, Chain, Sample};
 pub use self::json::Cgroups;
-pub use self::reading::{HugePages, Reading};
+pub use self::kill_count::KillCounters;
+pub use self::reading::{Details, HugePages, IoLimit, MemoryUse, OpenFiles, Reading};
 use crate::finding::{Finding, Status, Subject};
 use crate::level::{KubeletCgroup, lineage, pod_uid_of};
 
@@ -25,6 +27,8 @@ pub struct Container {
     pub is_sandbox: bool,
     /// `None` inside the sandbox of a runtime such as gVisor.
     pub cgroup: Option<String>,
+    /// What keeps its limits: `shim`, `nri`, either with `-audit`, or `none`. `None` if unknown.
+    pub guard: Option<&'static str>,
 }
 
 #[derive(Debug, Default)]

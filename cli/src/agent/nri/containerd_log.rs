@@ -1,13 +1,14 @@
-//! Finds containerd's own log from where its standard error leads, and follows it.
+//! Follows containerd's own log.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use cgward_node::log_source::LogSource;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
@@ -17,13 +18,6 @@ const JOURNAL_LINES: &str = "--lines=50000";
 const FILE_BYTES: u64 = 16 << 20;
 const FILE_POLL: Duration = Duration::from_millis(20);
 
-#[derive(Debug, PartialEq, Eq)]
-enum Source {
-    /// The entries of the process with this id.
-    Journal(i32),
-    File(PathBuf),
-}
-
 pub(super) enum ContainerdLog {
     Journal(Child),
     File { path: PathBuf, file: File },
@@ -31,8 +25,8 @@ pub(super) enum ContainerdLog {
 
 impl ContainerdLog {
     pub fn open(containerds_pid: i32) -> Result<Self> {
-        match Source::of(Path::new("/proc"), containerds_pid)? {
-            Source::Journal(pid) => Command::new("journalctl")
+        match LogSource::of(Path::new("/proc"), containerds_pid)? {
+            LogSource::Journal(pid) => Command::new("journalctl")
                 .args(["--quiet", "--boot", "--follow", "--output=cat", JOURNAL_LINES])
                 .arg(format!("_PID={pid}"))
                 .stdin(Stdio::null())
@@ -42,7 +36,7 @@ impl ContainerdLog {
                 .spawn()
                 .map(Self::Journal)
                 .context("cannot run journalctl"),
-            Source::File(path) => {
+            LogSource::File(path) => {
                 Self::of_file(&path).with_context(|| format!("cannot read {}", path.display()))
             }
         }
@@ -84,79 +78,11 @@ impl ContainerdLog {
     }
 }
 
-impl Source {
-    fn of(proc: &Path, pid: i32) -> Result<Self> {
-        let unseen = || format!("cannot see where process {pid} logs");
-        if let Some(source) = Self::of_standard_error(proc, pid).with_context(unseen)? {
-            return Ok(source);
-        }
-        // k3s and RKE2 copy containerd's output from a pipe to a file, and k0s to its own log.
-        let status = fs::read_to_string(proc.join(format!("{pid}/status"))).with_context(unseen)?;
-        let parent =
-            status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
-        let parent: i32 = parent.with_context(unseen)?;
-        let open = fs::read_dir(proc.join(format!("{parent}/fd"))).with_context(unseen)?;
-        let mut paths = open.filter_map(|descriptor| fs::read_link(descriptor.ok()?.path()).ok());
-        if let Some(path) = paths.find(|path| path.ends_with("containerd.log") && path.is_file()) {
-            return Ok(Self::File(path));
-        }
-        match Self::of_standard_error(proc, parent).with_context(unseen)? {
-            Some(source) => Ok(source),
-            None => bail!("it goes neither to the journal nor to a file"),
-        }
-    }
-
-    fn of_standard_error(proc: &Path, pid: i32) -> io::Result<Option<Self>> {
-        let descriptor = proc.join(format!("{pid}/fd/2"));
-        let kind = fs::metadata(&descriptor)?.file_type();
-        let file = kind.is_file().then_some(Self::File(descriptor));
-        Ok(file.or(kind.is_socket().then_some(Self::Journal(pid))))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::os::unix::fs::symlink;
-    use std::os::unix::net::UnixListener;
-
-    use nix::sys::stat::Mode;
 
     use super::*;
-
-    #[test]
-    fn the_log_is_where_containerd_or_its_parent_writes() {
-        let node = tempfile::tempdir().unwrap();
-        let at = |name: &str| node.path().join(name);
-        let _journal = UnixListener::bind(at("journal")).unwrap();
-        nix::unistd::mkfifo(&at("pipe"), Mode::S_IRWXU).unwrap();
-        fs::write(at("containerd.log"), "").unwrap();
-        let processes: [(i32, i32, &[&str]); 7] = [
-            (1, 0, &["pipe"]),
-            (2, 1, &["journal"]),
-            (3, 1, &["containerd.log"]),
-            (4, 1, &["journal", "containerd.log"]),
-            (5, 4, &["pipe"]),
-            (6, 2, &["pipe"]),
-            (7, 1, &["pipe"]),
-        ];
-        for (pid, parent, open) in processes {
-            fs::create_dir_all(at(&format!("{pid}/fd"))).unwrap();
-            fs::write(at(&format!("{pid}/status")), format!("PPid:\t{parent}\n")).unwrap();
-            for (descriptor, target) in (2..).zip(open) {
-                symlink(at(target), at(&format!("{pid}/fd/{descriptor}"))).unwrap();
-            }
-        }
-        let expected = [
-            Some(Source::Journal(2)),
-            Some(Source::File(at("3/fd/2"))),
-            Some(Source::File(at("containerd.log"))),
-            Some(Source::Journal(2)),
-            None,
-            None,
-        ];
-        assert_eq!([2, 3, 5, 6, 7, 8].map(|pid| Source::of(node.path(), pid).ok()), expected);
-    }
 
     #[tokio::test(start_paused = true)]
     async fn a_file_is_followed_through_both_kinds_of_rotation() {

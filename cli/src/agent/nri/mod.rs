@@ -169,7 +169,7 @@ struct Log;
 
 impl log::Log for Log {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target().starts_with("cgward")
+        metadata.target().starts_with("cgward") && metadata.target() != cgward_guard::ROUTINE_LOG
     }
 
     fn log(&self, record: &log::Record<'_>) {

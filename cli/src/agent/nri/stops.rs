@@ -6,8 +6,7 @@
 use std::mem;
 use std::time::{Duration, SystemTime};
 
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
+use cgward_policy::causes::logs::{grace_in, id_after, time_of, values};
 
 /// All that is read of a line comes well before this.
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -91,38 +90,16 @@ impl Stops {
         } else if id.starts_with(MARKER) {
             self.last_marker = Some(id.to_owned());
         } else {
-            let seconds =
-                outcome.strip_prefix(" with timeout ").and_then(|it| it.split(' ').next());
-            let grace = Duration::from_secs(seconds.and_then(|it| it.parse().ok()).unwrap_or(0));
+            let grace = grace_in(outcome).unwrap_or_default();
             let began = time_of(line).unwrap_or(now);
             self.unended.push(Stop { id: id.to_owned(), grace, began });
         }
     }
 }
 
-/// The rest of the line after each `key="` or `"key":"`. A supervisor may have quoted containerd's
-/// whole line inside its own, with more backslashes.
-fn values<'a>(line: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
-    line.match_indices(key).filter_map(|(at, key)| {
-        let rest = line.get(at + key.len()..)?.trim_start_matches(QUOTE);
-        Some(rest.strip_prefix(['=', ':'])?.trim_start_matches(QUOTE))
-    })
-}
-
-const QUOTE: [char; 2] = ['\\', '"'];
-
-fn time_of(line: &str) -> Option<SystemTime> {
-    let parse = |rest: &str| OffsetDateTime::parse(rest.split(QUOTE).next()?, &Rfc3339).ok();
-    values(line, "time").find_map(parse).map(SystemTime::from)
-}
-
 /// The id in a message about a stop, and what follows it.
 fn stop_in(message: &str) -> Option<(&str, &str)> {
-    let calls = ["StopContainer for ", "StopPodSandbox for "];
-    let rest = calls.iter().find_map(|call| message.strip_prefix(call))?.trim_start_matches(QUOTE);
-    let (id, rest) = rest.split_once(QUOTE)?;
-    let is_id = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    is_id.then(|| (id, rest.trim_start_matches(QUOTE)))
+    ["StopContainer for ", "StopPodSandbox for "].iter().find_map(|call| id_after(call, message))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{hold_still, install, pod, provide_huge_pages, runtime_class};
 use crate::cluster::Cluster;
 use crate::prelude::*;
+use crate::scenarios::incidents::answer::Agent;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
 use crate::trial::{Report, wait_for};
 
@@ -47,11 +48,16 @@ fn run(t: &Trial, seed: u64, count: usize) -> Result<()> {
         t.sh(STATIC_CPUS_AND_RESERVATIONS)?;
     }
     provide_huge_pages(t, Some(&cluster))?;
+    let agent = Agent::start(t, "")?;
     let mut dice = fastrand::Rng::with_seed(seed);
     let pods: Vec<Value> = (0..count).map(|index| seeded_pod(&mut dice, index)).collect();
     let resized = cluster.explained(start_and_resize(t, &cluster, &pods))?;
 
     hold_still(t)?;
+    let answer = t.cgward("why")?;
+    ensure!(answer.findings().is_empty(), "why finds trouble: {:#}", answer.json["findings"]);
+    ensure_eq("the history", agent.kept()?, vec![])?;
+    t.sh("systemctl stop cgward-agent")?;
     let report = t.cgward("drift --all")?;
     ensure_no_alarm(&report)?;
     let warnings = ensure_warnings_come_true(t, &report)?;

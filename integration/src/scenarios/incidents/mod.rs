@@ -1,9 +1,17 @@
 //! The questions that an operator asks after an incident. Each answer must name the cgroup and the
 //! value that are responsible, under the stock shim as under ours.
 
+pub mod answer;
+pub mod deaths;
+pub mod deployments;
+pub mod history;
 pub mod levels;
+pub mod slowness;
 pub mod why;
 mod workload;
+
+const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
+const SPIN: &str = "while :; do :; done";
 
 /// The files and unit properties whose names differ between the cgroup versions.
 struct Names {

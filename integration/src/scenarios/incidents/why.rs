@@ -1,7 +1,8 @@
 //! `cgward why` and `cgward tree`.
 
-use super::names;
+use super::answer::note_text;
 use super::workload::{Site, Wish, Workload, brief, set_property};
+use super::{HOG, SPIN, names};
 use crate::prelude::*;
 use crate::scenarios::cluster::provide_huge_pages;
 
@@ -17,18 +18,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("why/without-containerd", without_containerd).long_on(&["v2", "v1"]),
 ];
 
-const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
-const SPIN: &str = "while :; do :; done";
-
 /// Each cause's id, level, binding cgroup and value.
 fn causes(app: &Workload) -> Result<Vec<String>> {
     Ok(brief(&app.why()?, &["warn", "fail", "unknown"], &["id", "level", "bound_by", "value"]))
-}
-
-fn note_text(t: &Trial, command: &str) -> Result<String> {
-    let text = t.try_sh(format!("cgward {command}"))?.stdout;
-    t.note(format!("cgward {command}:\n{text}"));
-    Ok(text)
 }
 
 fn oom(t: &Trial) -> Result<()> {
@@ -45,8 +37,7 @@ fn oom(t: &Trial) -> Result<()> {
             .iter()
             .all(|app| log.contains(&format!("task_memcg={}", app.own.path))))
     })?;
-    let is_running = || anyhow::Ok(t.cri.crictl(&["ps", "--quiet"])?.contains(&own.id));
-    wait_until("the first has exited", || Ok(!is_running()?))?;
+    own.wait_for_exit()?;
 
     let expected = [
         (&own, format!("oom-killed container {} {}", own.own.path, 24 * MIB)),
@@ -122,10 +113,11 @@ fn throttling(t: &Trial) -> Result<()> {
     ensure!(entries.iter().all(|it| it["cgroup"] != idle.pod.path), "--pod shows another: {tree}");
 
     let text = note_text(t, "tree")?;
-    let lines_of_containers = text.lines().filter(|line| line.starts_with("   app ")).count();
+    let lines_of_containers = text.lines().filter(|line| line.starts_with("  default/")).count();
     ensure_eq("the containers' lines", lines_of_containers, 3)?;
     ensure!(text.contains("/200m^Q") && !text.contains('\x1b'), "the tree is:\n{text}");
-    ensure!(text.lines().all(|line| line.chars().count() <= 100), "too wide:\n{text}");
+    let worst = t.sh("cgward tree --sort thr --troubled | grep -o 'default/[a-z]*' | sort")?;
+    ensure_eq("the troubled rows", worst.as_str(), "default/free\ndefault/limited")?;
     let frames = t.sh("cgward tree --watch | grep -m2 -c ^NAME")?;
     ensure_eq("the frames that --watch shows until its reader leaves", frames.as_str(), "2")
 }
@@ -138,7 +130,7 @@ fn without_containerd(t: &Trial) -> Result<()> {
     let ensure_shown = |cgward: &str, missing: &str, name: &str| {
         let tree = t.try_sh(format!("{cgward} tree"))?;
         let has_row = |name: &str, limit: &str| {
-            tree.stdout.lines().any(|line| line.trim().starts_with(name) && line.contains(limit))
+            tree.stdout.lines().any(|line| line.contains(name) && line.contains(limit))
         };
         let complaints = tree.stdout.lines().filter(|line| line.contains(missing)).count();
         ensure!(
@@ -197,7 +189,7 @@ fn pids_and_stalls(t: &Trial) -> Result<()> {
     ensure_eq("a quiet pod", causes(&quiet)?, vec![])?;
     let text = note_text(t, "why quiet")?;
     ensure!(
-        text.contains("No limit") && text.contains("memory 64Mi"),
+        text.contains("Nothing is seen") && text.contains(") of 64Mi"),
         "with nothing wrong:\n{text}"
     );
 

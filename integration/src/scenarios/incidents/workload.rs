@@ -15,11 +15,14 @@ pub struct Wish<'a> {
     pub millicores: Option<i64>,
     /// Of 2 MiB each, which it can allocate below `/huge`.
     pub huge_pages: Option<i64>,
+    /// JSON that is merged into CRI's configuration of the container. A kubelet does not get it.
+    pub with: &'a str,
 }
 
-/// Starts pods under the trial's shim.
+/// Starts pods.
 pub struct Site<'t> {
     t: &'t Trial,
+    shim: Shim,
     pub cluster: Option<Cluster<'t>>,
 }
 
@@ -28,7 +31,7 @@ pub struct Workload<'t> {
     /// As `NAMESPACE/POD`.
     pub name: String,
     pub id: String,
-    pid: u64,
+    pub pid: u64,
     pub own: Cgroup<'t>,
     pub pod: Cgroup<'t>,
     pub class: Cgroup<'t>,
@@ -36,12 +39,17 @@ pub struct Workload<'t> {
 }
 
 impl<'t> Site<'t> {
+    /// Under the trial's shim.
     pub fn of(t: &'t Trial) -> Result<Self> {
+        Self::under(t, t.shim)
+    }
+
+    pub fn under(t: &'t Trial, shim: Shim) -> Result<Self> {
         let cluster = (t.node.name == "cluster").then(|| Cluster::of(t)).transpose()?;
         if let Some(cluster) = &cluster {
-            install(t, cluster, !t.is_stock())?;
+            install(t, cluster, shim == Shim::Cgward)?;
         }
-        Ok(Self { t, cluster })
+        Ok(Self { t, shim, cluster })
     }
 
     /// Each container runs what [`Workload::run`] gives it.
@@ -63,7 +71,7 @@ impl<'t> Site<'t> {
         );
         // With a request of its own every such pod is Burstable, as crictl's are.
         let resources = json!({"limits": limits, "requests": {"cpu": "10m"}});
-        let mut pod = pod(wish.name, (!self.t.is_stock()).then_some("cgward"), resources);
+        let mut pod = pod(wish.name, (self.shim == Shim::Cgward).then_some("cgward"), resources);
         pod["spec"]["containers"][0]["command"][2] = json!(TAKE_ORDERS);
         if wish.huge_pages.is_some() {
             pod["spec"]["volumes"] = json!([{"name": "huge", "emptyDir": {"medium": "HugePages"}}]);
@@ -74,8 +82,11 @@ impl<'t> Site<'t> {
     }
 
     fn through_cri(&self, wish: Wish) -> Result<()> {
-        let mut pod =
-            self.t.pod().with(json!({"metadata": {"name": wish.name, "namespace": "default"}}));
+        let mut pod = self
+            .t
+            .pod()
+            .shim(self.shim)
+            .with(json!({"metadata": {"name": wish.name, "namespace": "default"}}));
         if let Some(mebibytes) = wish.mebibytes {
             pod = pod.memory(mebibytes * MIB);
         }
@@ -92,6 +103,9 @@ impl<'t> Site<'t> {
             app = app.with(
                 json!({"mounts": [{"container_path": "/huge", "host_path": "/dev/hugepages"}]}),
             );
+        }
+        if !wish.with.is_empty() {
+            app = app.with(serde_json::from_str(wish.with)?);
         }
         app.run().map(drop)
     }
@@ -150,6 +164,16 @@ impl<'t> Workload<'t> {
             Ok(!code.is_empty())
         })?;
         Ok(code)
+    }
+
+    /// To each of its processes. One may have ended meanwhile.
+    pub fn signal(&self, name: &str) -> Result<()> {
+        self.t.try_sh(format!("kill -{name} $(cat {})", self.own.path_of("cgroup.procs"))).map(drop)
+    }
+
+    pub fn wait_for_exit(&self) -> Result<()> {
+        let is_running = || anyhow::Ok(self.t.cri.crictl(&["ps", "--quiet"])?.contains(&self.id));
+        wait_until(&format!("{} has exited", self.name), || Ok(!is_running()?))
     }
 
     pub fn why(&self) -> Result<Report> {

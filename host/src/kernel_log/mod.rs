@@ -1,22 +1,21 @@
 //! The OOM killer's reports in the kernel's log, which outlive the victim's cgroup.
 
+mod past;
+
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::{Duration, SystemTime};
 
 use cgward_policy::oom::{Kill, OomScope};
-use nix::errno::Errno;
 use nix::time::ClockId;
 
+pub use self::past::{parse_past, read_past};
 use crate::cgroup::{counter, read_kernel_file};
 
 /// The inode of the host's PID namespace. The log's process ids belong to that namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const MAX_RECORD_BYTES: usize = 8192;
-/// The actions of `syslog(2)`.
-const READ_ALL: i32 = 3;
-const SIZE_BUFFER: i32 = 10;
 
 #[derive(Default)]
 pub struct Parser {
@@ -34,17 +33,6 @@ impl Parser {
         let kill = self.feed(fields.next()?, text)?;
         let microseconds = fields.nth(1).and_then(|time| time.parse().ok());
         Some(Kill { since_boot: microseconds.map(Duration::from_micros), ..kill })
-    }
-
-    /// Takes one line of `syslog(2)`: `<PRIORITY>[SECONDS] TEXT`. The time can be switched off, and
-    /// the caller's id may follow it in brackets of its own.
-    pub fn feed_line(&mut self, line: &str) -> Option<Kill> {
-        let (priority, rest) = line.strip_prefix('<')?.split_once('>')?;
-        let stamped = rest.strip_prefix('[').and_then(|rest| rest.split_once("] "));
-        let (stamp, text) = stamped.unwrap_or(("", rest));
-        let seconds = stamp.split(']').next()?.trim().parse().ok();
-        let since_boot = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        Some(Kill { since_boot, ..self.feed(priority, text)? })
     }
 
     fn feed(&mut self, priority: &str, text: &str) -> Option<Kill> {
@@ -88,22 +76,6 @@ impl Parser {
     }
 }
 
-/// Every kill that the log still holds, oldest first. Unlike [`KernelLog`] it needs no device, so it
-/// works in a pod that has `CAP_SYSLOG`.
-#[allow(unsafe_code)]
-pub fn past_kills() -> io::Result<Vec<Kill>> {
-    // SAFETY: this action only returns a size, and ignores the buffer.
-    let size = Errno::result(unsafe { libc::klogctl(SIZE_BUFFER, std::ptr::null_mut(), 0) })?;
-    // That size leaves out each line's priority and time.
-    let size = size.saturating_mul(2);
-    let mut buffer = vec![0u8; size as usize];
-    // SAFETY: the kernel writes at most `size` bytes, which is the buffer's length.
-    let length = unsafe { libc::klogctl(READ_ALL, buffer.as_mut_ptr().cast(), size) };
-    buffer.truncate(Errno::result(length)? as usize);
-    let mut parser = Parser::default();
-    Ok(String::from_utf8_lossy(&buffer).lines().filter_map(|line| parser.feed_line(line)).collect())
-}
-
 /// How many processes the OOM killer has ended, on the whole machine.
 pub fn kills_since_boot() -> Option<u64> {
     counter(&read_kernel_file("/proc/vmstat".as_ref()).ok()?, "oom_kill")
@@ -112,8 +84,11 @@ pub fn kills_since_boot() -> Option<u64> {
 /// When a kill happened by the wall clock. The log's clock stands still during a suspend, so a kill
 /// before one seems later than it was.
 pub fn time_of(kill: &Kill) -> Option<SystemTime> {
-    let now = Duration::from(ClockId::CLOCK_MONOTONIC.now().ok()?);
-    SystemTime::now().checked_sub(now.saturating_sub(kill.since_boot?))
+    Some(booted()? + kill.since_boot?)
+}
+
+fn booted() -> Option<SystemTime> {
+    SystemTime::now().checked_sub(ClockId::CLOCK_MONOTONIC.now().ok()?.into())
 }
 
 /// `/dev/kmsg`. It is read on demand and never polled, so it does not wake an idle shim.
@@ -193,16 +168,6 @@ mod tests {
             "6,1,2,-;Killed process 8[9]: segfault\n",
         ];
         assert_eq!(kills(&lines), []);
-    }
-
-    #[test]
-    fn a_line_of_syslog_may_have_a_time_and_a_caller() {
-        let time = Some(Duration::from_millis(12_500));
-        for (stamp, since_boot) in [("[   12.500000] ", time), ("[12.5][ T7] ", time), ("", None)] {
-            let line = format!("<3>{stamp}Killed process 7 (dd) total-vm:1kB");
-            let expected = Kill { since_boot, ..kill(7, "dd") };
-            assert_eq!(Parser::default().feed_line(&line), Some(expected));
-        }
     }
 
     #[test]
