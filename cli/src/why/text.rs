@@ -65,15 +65,14 @@ pub fn of_node(
         let same = troubles.iter().filter(|it| it.finding.subject == worst.finding.subject);
         let also: BTreeSet<&str> =
             same.map(|it| it.finding.id.as_str()).filter(|id| *id != worst.finding.id).collect();
-        let is_going_on = worst.count.is_none() && !worst.is_past;
         rows.push(vec![
             one_line(&worst.finding.name().unwrap_or_default()),
             paint(status_style(worst.finding.status), &worst.finding.id),
             worst.count.map_or("-".to_owned(), |count| count.to_string()),
             worst.lost_percent.map_or("-".to_owned(), |percent| format!("{percent}%")),
-            worst
-                .time
-                .map_or(if is_going_on { "now" } else { "-" }.to_owned(), |time| timestamp(time.0)),
+            worst.time.map_or(if worst.is_going_on() { "now" } else { "-" }.to_owned(), |time| {
+                timestamp(time.0)
+            }),
             Vec::from_iter(also).join(","),
         ]);
     }

@@ -18,11 +18,16 @@ impl Cause {
         (finding.id.clone(), container, finding.level, self.value.clone(), self.exit_code)
     }
 
+    /// Whether it was seen during the sample. One that the history has too began at its `first_time`.
+    pub fn is_going_on(&self) -> bool {
+        self.time.is_none() && !self.is_past && (self.count.is_none() || self.first_time.is_some())
+    }
+
     /// Adds a later occurrence, whose evidence replaces this one's.
     pub fn absorb(&mut self, later: Self) {
         let count = self.count.unwrap_or(0).saturating_add(later.count.unwrap_or(0));
         let first_time = self.first_time.into_iter().chain(later.first_time).min();
-        let time = self.time.max(later.time);
+        let time = self.time.max(later.time).filter(|_| !later.is_going_on());
         // Totals say less than what was seen while it happened.
         if !later.is_past {
             *self = later;

@@ -18,6 +18,7 @@ pub const STALLED: &str = "memory-stalled";
 pub const SWAPPING: &str = "swapping";
 /// Fewer pages in a sample are an odd file or variable that is needed again.
 const NOTABLE_REFAULTS: u64 = 16;
+const SMALLEST_PAGE: u64 = 4096;
 
 pub fn causes(chain: &Chain<'_>, context: Context<'_>) -> Vec<Cause> {
     let stalls: Vec<Cause> = chain.samples().filter_map(|it| stall(chain, it, context)).collect();
@@ -28,18 +29,21 @@ pub fn causes(chain: &Chain<'_>, context: Context<'_>) -> Vec<Cause> {
     stalls.into_iter().chain(thrashing(chain)).chain(swapping(chain)).collect()
 }
 
-/// The kernel counts the wait for a page as one for memory only if that page was in active use, and
-/// else as one for I/O.
-fn lost_to_paging(own: &Sample) -> Option<u64> {
+/// The percentage of the time that reading `pages` back has cost, if that matters. The kernel counts
+/// the wait for a page as one for memory only if the page was in active use, and else as one for I/O.
+fn lost_to_paging(own: &Sample, pages: u64) -> Option<u64> {
     let for_memory = own.percent(|it| it.details().memory_wait).filter(|&it| it > 0)?;
-    let for_io = own.percent(|it| it.details().io_wait).unwrap_or(0);
-    Some(for_memory.max(for_io)).filter(|&lost| lost >= NOTABLE_WAIT)
+    let lost = for_memory.max(own.percent(|it| it.details().io_wait).unwrap_or(0));
+    // On a fast disk, much of the cost is CPU time, which is no wait.
+    let rereads_all =
+        own.latest.details().memory.is_some_and(|all| pages.saturating_mul(SMALLEST_PAGE) >= all);
+    (pages >= NOTABLE_REFAULTS && (lost >= NOTABLE_WAIT || rereads_all)).then_some(lost)
 }
 
 /// A file that is read once fills the limit too, but none of its pages is needed again.
 fn thrashing(chain: &Chain<'_>) -> Option<Cause> {
     let pages = chain.own.growth(|it| it.details().file_refaults)?;
-    let lost = lost_to_paging(chain.own).filter(|_| pages >= NOTABLE_REFAULTS)?;
+    let lost = lost_to_paging(chain.own, pages)?;
     let what = format!("it waited {lost}% of the time, and read back {pages} pages of files that");
     Some(of_reclaim(THRASHING, &what, chain).losing(Some(lost)))
 }
@@ -47,7 +51,7 @@ fn thrashing(chain: &Chain<'_>) -> Option<Cause> {
 /// Pages that only lie in swap cost nothing.
 fn swapping(chain: &Chain<'_>) -> Option<Cause> {
     let pages = chain.own.growth(|it| it.details().anon_refaults)?;
-    let lost = lost_to_paging(chain.own).filter(|_| pages >= NOTABLE_REFAULTS)?;
+    let lost = lost_to_paging(chain.own, pages)?;
     let in_swap = quantity::bytes(chain.own.latest.details().swap.filter(|&it| it > 0)?);
     let what = format!(
         "it has {in_swap} in swap, waited {lost}% of the time, and read back {pages} pages that"
@@ -129,6 +133,7 @@ mod tests {
         grow(&mut own, |it| &mut it.file_refaults, file_refaults);
         grow(&mut own, |it| &mut it.anon_refaults, anon_refaults);
         own.latest.details_mut().swap = Some(8 << 20);
+        own.latest.details_mut().memory = Some(24 << 20);
         [own, pod]
     }
 
@@ -141,6 +146,7 @@ mod tests {
         assert_eq!(found(&reclaimed(40, 0, 5000)), [format!("warn swapping {OWN} 25165824")]);
         assert_eq!(found(&reclaimed(40, 0, 0)), [""; 0]);
         assert_eq!(found(&reclaimed(3, 5000, 5000)), [""; 0]);
+        assert_eq!(found(&reclaimed(3, 50_000, 0)).len(), 1);
     }
 
     #[test]

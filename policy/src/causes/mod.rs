@@ -159,7 +159,8 @@ impl Cause {
             (Some(first), Some(last)) if first != last => format!("from {first} to {last}, "),
             (_, Some(last)) if count > 1 => format!("last at {last}, "),
             (_, Some(last)) => format!("at {last}, "),
-            (_, None) => String::new(),
+            (Some(first), None) => format!("since {first}, "),
+            (None, None) => String::new(),
         };
         self.finding.message.insert_str(0, &(how_often + &when));
         self

@@ -8,34 +8,45 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cgward_host::record::RECORD_DIRECTORY;
 use cgward_node::log_source::LogSource;
+use nix::sys::inotify::{InitFlags, Inotify};
+use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 /// How far back the log is read.
 const JOURNAL_LINES: &str = "--lines=50000";
 const FILE_BYTES: u64 = 16 << 20;
+const JOURNAL_POLL: Duration = Duration::from_millis(200);
 const FILE_POLL: Duration = Duration::from_millis(20);
 
 pub(super) enum ContainerdLog {
-    Journal(Child),
-    File { path: PathBuf, file: File },
+    /// With a directory for its `cursor`, `journalctl` does not follow, and is run again and again.
+    Journal {
+        pid: i32,
+        journalctl: Child,
+        cursor: Option<TempDir>,
+        next_run: Option<Instant>,
+    },
+    File {
+        path: PathBuf,
+        file: File,
+    },
 }
 
 impl ContainerdLog {
     pub fn open(containerds_pid: i32) -> Result<Self> {
         match LogSource::of(Path::new("/proc"), containerds_pid)? {
-            LogSource::Journal(pid) => Command::new("journalctl")
-                .args(["--quiet", "--boot", "--follow", "--output=cat", JOURNAL_LINES])
-                .arg(format!("_PID={pid}"))
-                .stdin(Stdio::null())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null())
-                .kill_on_drop(true)
-                .spawn()
-                .map(Self::Journal)
-                .context("cannot run journalctl"),
+            LogSource::Journal(pid) => {
+                // The stock shim takes an inotify instance for each container, and root has 128.
+                let can_follow = Inotify::init(InitFlags::IN_CLOEXEC).is_ok();
+                let cursor =
+                    (!can_follow).then(|| tempfile::tempdir_in(RECORD_DIRECTORY)).transpose()?;
+                let journalctl = journalctl(pid, cursor.as_ref(), true)?;
+                Ok(Self::Journal { pid, journalctl, cursor, next_run: None })
+            }
             LogSource::File(path) => {
                 Self::of_file(&path).with_context(|| format!("cannot read {}", path.display()))
             }
@@ -51,15 +62,19 @@ impl ContainerdLog {
     /// Waits for the next bytes. None are lost if it is cancelled.
     pub async fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         match self {
-            Self::Journal(journalctl) => {
-                let output = journalctl.stdout.as_mut().context("journalctl has no output")?;
-                let length = output.read(buffer).await?;
-                ensure!(
-                    length > 0,
-                    "journalctl has ended, as it does if fs.inotify.max_user_instances is used up"
-                );
-                Ok(length)
-            }
+            Self::Journal { pid, journalctl: child, cursor, next_run } => loop {
+                if let Some(time) = *next_run {
+                    sleep_until(time).await;
+                    (*child, *next_run) = (journalctl(*pid, cursor.as_ref(), false)?, None);
+                }
+                let length =
+                    child.stdout.as_mut().context("journalctl has no output")?.read(buffer).await?;
+                if length > 0 {
+                    return Ok(length);
+                }
+                ensure!(cursor.is_some() && child.wait().await?.success(), "journalctl has ended");
+                *next_run = Some(Instant::now() + JOURNAL_POLL);
+            },
             Self::File { path, file } => loop {
                 // Looked at first, so that all of a rotated file is read before the next one.
                 let named = fs::metadata(&*path).ok();
@@ -76,6 +91,20 @@ impl ContainerdLog {
             },
         }
     }
+}
+
+fn journalctl(pid: i32, cursor: Option<&TempDir>, is_first: bool) -> Result<Child> {
+    let resumes = cursor.map(|it| format!("--cursor-file={}", it.path().join("cursor").display()));
+    Command::new("journalctl")
+        .args(["--quiet", "--boot", "--output=cat", resumes.as_deref().unwrap_or("--follow")])
+        .args(is_first.then_some(JOURNAL_LINES))
+        .arg(format!("_PID={pid}"))
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .context("cannot run journalctl")
 }
 
 #[cfg(test)]

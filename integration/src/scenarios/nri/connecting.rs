@@ -15,6 +15,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("nri/connect/from-pod", from_pod).long_on(&["containerd-2"]),
     Scenario::single("nri/connect/log-in-file", log_in_file).long_on(&["containerd-2"]),
     Scenario::single("nri/connect/no-log", no_log).long_on(&["containerd-2"]),
+    Scenario::single("nri/connect/no-inotify", no_inotify).long_on(&["containerd-2"]),
     Scenario::single("nri/connect/window", window).long_on(&["containerd-2"]),
     Scenario::single("nri/connect/old-containerd", old_containerd).long_on(&["v2"]),
     Scenario::single("nri/connect/large-state", large_state).long_on(&["v2"]),
@@ -113,6 +114,15 @@ UNIT
         systemctl daemon-reload"#)?;
     switch_nri_on(t, PATIENT)?;
     connect_during_stops(t, "cat /var/log/containerd.log", || Plugin(t).launch(""))
+}
+
+/// As on a node with more containers under the stock shim than root has inotify instances.
+fn no_inotify(t: &Trial) -> Result<()> {
+    switch_nri_on(t, PATIENT)?;
+    connect_during_stops(t, JOURNAL, || {
+        t.sh("echo 1 >/proc/sys/fs/inotify/max_user_instances")?;
+        Plugin(t).launch("")
+    })
 }
 
 fn no_log(t: &Trial) -> Result<()> {
