@@ -55,7 +55,7 @@ fn set_up(t: &Trial) -> Result<Cluster<'_>> {
 fn first_pod(cluster: &Cluster, app: &str) -> Result<Value> {
     let pods =
         cluster.kubectl(&["get", "pods", "--selector", &format!("app={app}"), "--output=json"])?;
-    Ok(serde_json::from_str::<Value>(&pods)?["items"][0].take())
+    Ok(serde_json::from_str::<Value>(&pods)?["items"][0].clone())
 }
 
 fn wait_for_restarts(cluster: &Cluster, app: &str, count: u64) -> Result<()> {
@@ -96,7 +96,7 @@ fn crash_loops(t: &Trial) -> Result<()> {
     note_text(t, "why deploy/cache")?;
     note_text(t, "why")?;
 
-    let first = first_pod(&cluster, "web")?["metadata"]["name"].take();
+    let first = first_pod(&cluster, "web")?["metadata"]["name"].clone();
     cluster.kubectl(&["delete", "pod", first.as_str().unwrap_or_default()])?;
     wait_for_restarts(&cluster, "web", 1)?;
     note_text(t, "tree")?;

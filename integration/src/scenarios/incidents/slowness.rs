@@ -74,13 +74,13 @@ fn swapping(t: &Trial) -> Result<()> {
         with,
         ..Wish::default()
     }))?;
-    cold.run("dd if=/dev/zero bs=24M count=1 | sleep 1000")?;
+    cold.run("dd if=/dev/urandom bs=24M count=1 iflag=fullblock | sleep 1000")?;
     wait_until("pages lie in swap", || {
         Ok(cold.own.read("memory.swap.current")?.parse::<i64>()? > 6 * MIB)
     })?;
     settle();
     ensure_causes(t, "cold", [])?;
-    hot.run("dd if=/dev/zero of=/dev/null bs=24M")?;
+    hot.run("dd if=/dev/urandom of=/dev/null bs=24M iflag=fullblock")?;
     settle();
     ensure_causes(t, "hot", [("swapping", &hot.own.path, &["in swap", "limit of 16Mi"])]).map(drop)
 }
