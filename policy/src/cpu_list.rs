@@ -55,11 +55,6 @@ impl CpuList {
     }
 
     #[must_use]
-    /// The numbers of its CPUs.
-    pub fn cpus(&self) -> impl Iterator<Item = usize> {
-        (0..8 * self.0.len()).filter(|cpu| self.0[cpu / 8] >> (cpu % 8) & 1 == 1)
-    }
-
     pub fn union(&self, other: &Self) -> Self {
         let byte = |list: &Self, index: usize| list.0.get(index).copied().unwrap_or(0);
         Self(
@@ -69,11 +64,11 @@ impl CpuList {
         )
     }
 
-    fn has(&self, number: usize) -> bool {
+    pub fn has(&self, number: usize) -> bool {
         self.0.get(number / 8).is_some_and(|byte| byte & (1 << (number % 8)) != 0)
     }
 
-    fn numbers(&self) -> impl Iterator<Item = usize> {
+    pub fn numbers(&self) -> impl Iterator<Item = usize> {
         (0..self.0.len() * 8).filter(|&number| self.has(number))
     }
 }

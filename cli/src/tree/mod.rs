@@ -11,7 +11,9 @@ use cgward_policy::verdict::quoted;
 use crate::exit::{Exit, Misuse};
 use crate::options::Global;
 use crate::report::{Format, Report, clear_screen, output_is_closed};
+use cgward_history::{DEFAULT_DIRECTORY, History};
 use cgward_inventory::Inventory;
+use cgward_inventory::inquiry::count_kills;
 use cgward_inventory::usage::{Eviction, Sampler};
 use cgward_policy::pods::{Pod, Selection, names};
 use cgward_policy::usage::Cgroups;
@@ -51,29 +53,30 @@ impl Args {
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
-    let (sampler, eviction) = begin(args, global).await?;
+    let (mut inventory, sampler) = begin(args, global).await?;
     if args.selects() && sampler.usage.containers.is_empty() && sampler.usage.is_complete() {
         let given: Vec<_> = args.namespace.iter().chain(&args.pod).map(String::as_str).collect();
         let message = format!("no running pod here matches {}", quoted(&given.join("/")));
         return Err(Misuse(message + "; `cgward tree` alone lists them all").into());
     }
-    let mut usage = sampler.sampled().await;
+    let (mut usage, history) = (sampler.sampled().await, History::at(DEFAULT_DIRECTORY));
     loop {
+        count_kills(&inventory, &history, &mut usage).await;
         if args.watch && global.output == Format::Text && io::stdout().is_terminal() {
             clear_screen()?;
         }
-        let exit = Report::new(
-            usage.unknowns(),
-            Extra { cgroups: Cgroups::of(&usage), eviction_threshold: eviction.threshold.clone() },
-        )
-        .print(global.output, |report| {
+        let eviction = Eviction::observe(&inventory.sources);
+        let extra =
+            Extra { cgroups: Cgroups::of(&usage), eviction_threshold: eviction.threshold.clone() };
+        let exit = Report::new(usage.unknowns(), extra).print(global.output, |report| {
             text::text(&usage, args.sort, args.troubled, &eviction) + &report.findings_text()
         })?;
         if !args.watch || output_is_closed() {
             return Ok(exit);
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
-        let (mut next, _) = begin(args, global).await?;
+        let mut next;
+        (inventory, next) = begin(args, global).await?;
         next.resume(usage);
         next.read_all();
         usage = next.usage;
@@ -82,19 +85,17 @@ pub async fn run(args: &Args, global: &Global) -> Result<Exit> {
 
 /// The table of the whole node, and apart from it what could not be seen.
 pub async fn table(global: &Global) -> Result<(String, String)> {
-    let usage = begin(&Args::default(), global).await?.0.sampled().await;
+    let usage = begin(&Args::default(), global).await?.1.sampled().await;
     // The threshold is a setting of the kubelet, which the report gives only after masking.
-    Ok((
-        text::text(&usage, None, false, &Eviction::default()),
-        Report::new(usage.unknowns(), ()).findings_text(),
-    ))
+    let table = text::text(&usage, None, false, &Eviction::default());
+    Ok((table, Report::new(usage.unknowns(), ()).findings_text()))
 }
 
-async fn begin(args: &Args, global: &Global) -> Result<(Sampler, Eviction)> {
+async fn begin(args: &Args, global: &Global) -> Result<(Inventory, Sampler)> {
     let mut inventory = Inventory::around(global.sources().await, args.pod.as_deref()).await?;
     let mut sampler = select(args, &mut inventory).await?;
     sampler.add_guards(&inventory);
-    Ok((sampler, Eviction::observe(&inventory.sources)))
+    Ok((inventory, sampler))
 }
 
 async fn select(args: &Args, inventory: &mut Inventory) -> Result<Sampler> {

@@ -14,16 +14,23 @@ use cgward_policy::usage::Chain;
 
 use crate::report::{columns, paint, status_style};
 
-const CHECKED: &str = "Checked: OOM kills, exits, evictions, throttling, waits for CPU, memory and I/O, \
-                       processes, open files, huge pages and resizes.";
+/// What this kernel cannot show comes as a finding of its own.
+fn checked(causes: &[Cause]) -> String {
+    let shows_waits = causes.iter().all(|cause| cause.finding.status != Status::Skip);
+    let waits = if shows_waits { "waits for CPU, memory and I/O" } else { "I/O limits" };
+    format!(
+        "Checked: OOM kills, exits, evictions, throttling, {waits}, processes, open files, huge pages and resizes."
+    )
+}
 
 pub fn of_one(name: &str, Answer { causes, usage, horizon, pods }: &Answer) -> String {
+    let checked = checked(causes);
     let mut paragraphs: Vec<String> = causes.iter().map(paragraph).collect();
     if causes.iter().all(|cause| cause.finding.status <= Status::Pass) {
         paragraphs.insert(
             0,
             format!(
-                "Nothing is seen to have killed {} or held it back.\n{CHECKED}\n",
+                "Nothing is seen to have killed {} or held it back.\n{checked}\n",
                 one_line(name)
             ),
         );
@@ -77,9 +84,10 @@ pub fn of_node(
         ]);
     }
     let (since, running) = (since.map(timestamp).unwrap_or_default(), usage.workloads().count());
+    let checked = checked(causes);
     let mut paragraphs = vec![match troubles.is_empty() {
         true => format!(
-            "Nothing is seen to have killed a container since {since}, or to hold back one of the {running} that run.\n{CHECKED}\n"
+            "Nothing is seen to have killed a container since {since}, or to hold back one of the {running} that run.\n{checked}\n"
         ),
         false => {
             format!("{}\nSince {since}. `cgward why NAME` says what to change.\n", columns(&rows))

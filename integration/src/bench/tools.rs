@@ -15,6 +15,13 @@ const SAMPLES: usize = 5;
 const WAIT_MS: f64 = 1000.0;
 const STATS: &str = "crictl --timeout 5m stats -o json";
 const DRIFT: &str = "cgward drift --output json";
+/// As many pods as fit, each with one kill.
+const FILL_HISTORY: &str = r#"mkdir -p /var/lib/cgward/history; cd /var/lib/cgward/history; now=$(date -u +%FT%TZ)
+    for ((n = 0; n < 3500; n++)); do
+        subject='"subject":{"namespace":"lab","pod":"gone-'$n'"}'
+        printf '{"version":1,"pod":{"uid":"%s",%s,"told":{}}}\n{"version":1,"incident":{"noted":"%s","cause":%s}}\n' \
+            "u$n" "$subject" "$now" '{"id":"oom-killed","status":"fail","message":"m","count":1,'"$subject}" >"lab_gone-${n}_u$n.jsonl"
+    done"#;
 
 pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
     // The stock shim takes an instance for each container, and the kernel allows root only 128.
@@ -33,13 +40,18 @@ pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
     switch_nri_on(t, PATIENT)?;
 
     let why = format!("cgward why {}", pods[0].0);
-    let commands = [DRIFT, STATS, "cgward tree", &why];
+    t.sh_with(r#"exec bash -c "$1""#, &[FILL_HISTORY])?;
+    let commands = [DRIFT, STATS, "cgward tree", &why, "cgward why gone-7"];
     let mut times = interleave(SAMPLES, &commands, |command| Ok(timed(t, command)?.elapsed))?;
-    times[2..].iter_mut().flatten().for_each(|time| *time -= WAIT_MS);
+    times[2..4].iter_mut().flatten().for_each(|time| *time -= WAIT_MS);
     let name = format!("`drift` over {size} containers, and `crictl stats -o json`, ms");
     table::row(&name, Some(0.5), &times[..2]);
     table::row("`tree`, less its second of sampling", None, &times[2..3]);
-    table::row("`why` for one pod, less the same", None, &times[3..]);
+    let name = format!(
+        "`why` for one pod of {size} containers on a full history, less the same, and `crictl stats`, ms"
+    );
+    table::row(&name, Some(1.0), &[times[3].clone(), times[1].clone()]);
+    table::row("`why` for a pod that is gone, which takes no sample", None, &times[4..]);
 
     let slices: Vec<&str> = pods.iter().map(|(_, slice)| slice.as_str()).collect();
     // A reload resets each container's swap limit, which is a failure only where there is swap.

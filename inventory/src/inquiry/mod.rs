@@ -1,5 +1,6 @@
 //! Answers `cgward why`: what the history has, and what the node shows that is not in it yet.
 
+mod kills;
 mod subjects;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ use cgward_policy::usage::{UNKNOWN, Usage};
 use cgward_policy::verdict::Outcome;
 use serde::Serialize;
 
+pub use self::kills::count_kills;
 use self::subjects::Subjects;
 use crate::Inventory;
 use crate::evidence::running::Neighbourhood;
@@ -123,7 +125,7 @@ pub async fn answer(
     let (usage, mut evidence) = tokio::join!(sampling, gathering);
     runs::add_cgroups(&mut evidence, &usage);
 
-    let (mut found, boot) = (Vec::new(), sources.boot_id());
+    let (mut found, mut kills_of_pods, boot) = (Vec::new(), BTreeMap::new(), sources.boot_id());
     for (&place, evidence) in question.pods.iter().zip(&evidence) {
         let (past, mut told) = subjects.past_of(place);
         told.enter_boot(&boot);
@@ -133,6 +135,8 @@ pub async fn answer(
             oom::causes(evidence, &logs, &mut told).into_iter().filter(|it| it.count > Some(0)),
         );
         found.extend(exits::causes(evidence, &logs, &mut told, None));
+        kills_of_pods
+            .extend(evidence.chain.as_ref().map(|chain| (chain.own.path.clone(), told.kills())));
     }
     found.extend(refusals(&asked, &events));
     found.retain(|cause| since.is_none() || cause.time.is_none_or(|time| Some(time.0) >= since));
@@ -163,7 +167,7 @@ pub async fn answer(
     causes.extend(unknowns.into_iter().chain(usage.unknowns()).map(Cause::from));
     causes.extend(usage.workloads().next().and_then(|(_, chain)| causes::out_of_reach(&chain)));
     let pods = asked.into_iter().cloned().collect();
-    Ok(Answer { causes, usage, horizon, pods })
+    Ok(Answer { causes, usage: Usage { kills_of_pods, ..usage }, horizon, pods })
 }
 
 fn no_such(name: &str, pods: &[Pod], horizon: &Horizon) -> BadName {

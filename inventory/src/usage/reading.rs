@@ -115,6 +115,11 @@ pub fn add_evidence(reading: &mut Reading, counters: &Counters<'_>) {
     let details = reading.details_mut();
     details.cpus = counters.cpus();
     details.swap = counters.number("memory.swap.current");
+    if counters.cgroup.version() == V1 {
+        details.swap = counter(&counters.text("memory.stat"), "total_swap");
+        let failures = ["memory.failcnt", "memory.memsw.failcnt"].map(|name| counters.number(name));
+        details.own_reclaims = failures.into_iter().flatten().reduce(u64::saturating_add);
+    }
     details.io_wait = counters.pressure("io").map(|(_, total)| total);
     details.io_limits = super::io::limits(counters);
     details.most_pids = counters.number("pids.peak");

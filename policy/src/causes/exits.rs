@@ -4,10 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use super::logs::{Eviction, Logs, Stop};
 use super::runs::{Ending, PodEvidence, Run, SIGKILLED, Sender, Told};
-use super::{Cause, MEMORY_REQUEST};
+use super::{Cause, MEMORY_LIMIT, MEMORY_REQUEST};
 use crate::finding::{Finding, Status};
 use crate::level::Level;
 use crate::pods::Pod;
+use crate::quantity::bytes;
 use crate::text::span;
 
 pub const EXITED: &str = "exited";
@@ -16,6 +17,8 @@ const SIGTERMED: i32 = 143;
 /// After a stop, the kubelet has started the container again or ended its pod within this time,
 /// unless it is backing off.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Under cgroup v1, the runtime fails to set a limit below what it uses itself, and nothing is killed.
+const LEAST_TO_START: u64 = 8 << 20;
 /// The numbers that x86 and Arm share.
 const SIGNALS: [(i32, &str); 10] = [
     (1, "SIGHUP"),
@@ -187,6 +190,7 @@ impl Exit<'_> {
     /// Its status, the reason, the field of the Pod and the remedy.
     fn explanation(&self) -> (Status, String, Option<&'static str>, &'static str) {
         const OWN_LOG: &str = "read its last output, with `kubectl logs --previous`";
+        let is_start_error = self.ending.is_start_error();
         let is_signal = [SIGKILLED, SIGTERMED].contains(&self.ending.code);
         let (status, why, remedy) = match self.run.sender(self.logs) {
             Some(Sender::Stop(stop)) => return self.of_stop(stop),
@@ -196,7 +200,21 @@ impl Exit<'_> {
                 let remedy = "such a killer acts on memory pressure, and spares a pod that keeps within resources.requests.memory longest";
                 return (Status::Fail, why, Some(MEMORY_REQUEST), remedy);
             }
-            None if self.ending.reason == "StartError" => (
+            None if is_start_error
+                && let Some(limit) = self.run.memory_limit.filter(|&it| it < LEAST_TO_START) =>
+            {
+                let why = format!(
+                    "the runtime could not start it, and its memory limit of {} may be too small for that",
+                    bytes(limit)
+                );
+                return (
+                    Status::Fail,
+                    why,
+                    Some(MEMORY_LIMIT),
+                    "raise resources.limits.memory; check its unit, as in 64Mi",
+                );
+            }
+            None if is_start_error => (
                 Status::Fail,
                 "the runtime could not start it",
                 "`kubectl describe pod` has the runtime's message",

@@ -29,34 +29,37 @@ pub fn causes(chain: &Chain<'_>, context: Context<'_>) -> Vec<Cause> {
     stalls.into_iter().chain(thrashing(chain)).chain(swapping(chain)).collect()
 }
 
-/// The percentage of the time that reading `pages` back has cost, if that matters. The kernel counts
-/// the wait for a page as one for memory only if the page was in active use, and else as one for I/O.
-fn lost_to_paging(own: &Sample, pages: u64) -> Option<u64> {
-    let for_memory = own.percent(|it| it.details().memory_wait).filter(|&it| it > 0)?;
-    let lost = for_memory.max(own.percent(|it| it.details().io_wait).unwrap_or(0));
+/// What reading `pages` back has cost, if that matters: the percentage of the time, where the kernel
+/// measures it, and the start of a sentence.
+fn cost_of_paging(own: &Sample, pages: u64) -> Option<(Option<u64>, String)> {
+    // The wait for a page counts as one for memory only if the page was in active use, else for I/O.
+    let for_memory = own.percent(|it| it.details().memory_wait);
+    let lost = for_memory.map(|it| it.max(own.percent(|it| it.details().io_wait).unwrap_or(0)));
     // On a fast disk, much of the cost is CPU time, which is no wait.
-    let rereads_all =
-        own.latest.details().memory.is_some_and(|all| pages.saturating_mul(SMALLEST_PAGE) >= all);
-    (pages >= NOTABLE_REFAULTS && (lost >= NOTABLE_WAIT || rereads_all)).then_some(lost)
+    let all = own.latest.details().memory;
+    let rereads_all = all.is_some_and(|all| pages.saturating_mul(SMALLEST_PAGE) >= all);
+    let is_costly = for_memory != Some(0) && (lost >= Some(NOTABLE_WAIT) || rereads_all);
+    let waited = lost.map(|lost| format!("waited {lost}% of the time, and ")).unwrap_or_default();
+    let what = format!("it {waited}read back {pages} pages in {}", span(own.elapsed()?));
+    (pages >= NOTABLE_REFAULTS && is_costly).then_some((lost, what))
 }
 
 /// A file that is read once fills the limit too, but none of its pages is needed again.
 fn thrashing(chain: &Chain<'_>) -> Option<Cause> {
-    let pages = chain.own.growth(|it| it.details().file_refaults)?;
-    let lost = lost_to_paging(chain.own, pages)?;
-    let what = format!("it waited {lost}% of the time, and read back {pages} pages of files that");
-    Some(of_reclaim(THRASHING, &what, chain).losing(Some(lost)))
+    let (lost, what) =
+        cost_of_paging(chain.own, chain.own.growth(|it| it.details().file_refaults)?)?;
+    Some(of_reclaim(THRASHING, &format!("{what} from files that"), chain).losing(lost))
 }
 
 /// Pages that only lie in swap cost nothing.
 fn swapping(chain: &Chain<'_>) -> Option<Cause> {
-    let pages = chain.own.growth(|it| it.details().anon_refaults)?;
-    let lost = lost_to_paging(chain.own, pages)?;
+    let (lost, what) =
+        cost_of_paging(chain.own, chain.own.growth(|it| it.details().anon_refaults)?)?;
     let in_swap = quantity::bytes(chain.own.latest.details().swap.filter(|&it| it > 0)?);
-    let what = format!(
-        "it has {in_swap} in swap, waited {lost}% of the time, and read back {pages} pages that"
-    );
-    Some(of_reclaim(SWAPPING, &what, chain).losing(Some(lost)))
+    Some(
+        of_reclaim(SWAPPING, &format!("{what} from the {in_swap} in swap that"), chain)
+            .losing(lost),
+    )
 }
 
 /// `what` is a sentence that lacks only who pushed the pages out.
@@ -147,6 +150,15 @@ mod tests {
         assert_eq!(found(&reclaimed(40, 0, 0)), [""; 0]);
         assert_eq!(found(&reclaimed(3, 5000, 5000)), [""; 0]);
         assert_eq!(found(&reclaimed(3, 50_000, 0)).len(), 1);
+    }
+
+    #[test]
+    fn without_the_time_lost_only_heavy_paging_counts() {
+        for (pages, causes) in [(5000, 0), (50_000, 1)] {
+            let mut samples = reclaimed(0, pages, 0);
+            samples[0].latest.details_mut().memory_wait = None;
+            assert_eq!(found(&samples).len(), causes);
+        }
     }
 
     #[test]

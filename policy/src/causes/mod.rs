@@ -206,7 +206,9 @@ pub fn out_of_reach(chain: &Chain<'_>) -> Option<Cause> {
         Some(limit) if limit.name != "memory.max" => "cgroup v1 does not measure waiting",
         _ => "the kernel does not measure waiting here; boot it with psi=1",
     };
-    let message = format!("thrashing, swapping and a wait for a CPU cannot be known: {why}");
+    let message = format!(
+        "a wait for a CPU, and all but heavy thrashing or swapping, cannot be known: {why}"
+    );
     Some(Finding::new(UNKNOWN, Status::Skip, message).into())
 }
 

@@ -13,6 +13,7 @@ use crate::pods::{Pod, SHORT_ID};
 use crate::usage::Chain;
 
 pub const SIGKILLED: i32 = 137;
+const START_FAILED: i32 = 128;
 const ID_LENGTH: usize = 64;
 
 /// A pod, or a container of no pod.
@@ -52,6 +53,14 @@ pub struct Ending {
     pub reason: String,
     pub time: SystemTime,
     pub started: Option<SystemTime>,
+}
+
+impl Ending {
+    /// containerd replaces its reason `StartError` if the runtime was killed.
+    pub(super) fn is_start_error(&self) -> bool {
+        self.reason == "StartError"
+            || (self.code == START_FAILED && self.started.is_none() && self.reason == "OOMKilled")
+    }
 }
 
 /// What has been told of a pod. The history stores it, so that the agent after a restart, and `why`,
@@ -94,7 +103,8 @@ impl Told {
         self.runs.entry(key_of(id).to_owned()).or_default()
     }
 
-    pub(super) fn kills(&self) -> u64 {
+    /// In this boot.
+    pub fn kills(&self) -> u64 {
         self.kills_of_runs.max(self.kills_counted)
     }
 }
@@ -161,9 +171,9 @@ impl Run<'_> {
     pub(super) fn is_ended_by_oom(&self, logs: &Logs, is_a_kill_unexplained: bool) -> bool {
         let Some(ending) = &self.ending else { return false };
         let latest = self.kills_in(logs).next_back();
-        if latest.is_some_and(|it| {
-            it.is_group || (ending.reason == "StartError" && it.precedes(ending.time))
-        }) {
+        if latest
+            .is_some_and(|it| it.is_group || (ending.is_start_error() && it.precedes(ending.time)))
+        {
             return true;
         }
         let is_forced = match self.sender(logs) {

@@ -49,7 +49,7 @@ fn waited(chain: &Chain<'_>) -> Option<u64> {
 pub fn cause(chain: &Chain<'_>, context: Context<'_>) -> Option<Cause> {
     let (waited, used, contention) = (waited(chain)?, chain.own.millicores()?, context.contention?);
     let cpuset = chain.samples().find_map(|it| it.latest.details().cpus.as_ref());
-    let may_use = |cpus: Option<&CpuList>, cpu| cpus.is_none_or(|it| it.cpus().any(|it| it == cpu));
+    let may_use = |cpus: Option<&CpuList>, cpu| cpus.is_none_or(|it| it.has(cpu));
     let (allowed, others): (Vec<_>, Vec<_>) =
         contention.cpus.iter().partition(|(cpu, _)| may_use(cpuset, *cpu));
     let busy = |cpus: &[(usize, u64)]| {
@@ -113,7 +113,7 @@ fn by_cpuset(chain: &Chain<'_>, what: &str, cpuset: &CpuList, of_node: usize) ->
     let message = format!(
         "{what}; {} cpuset, {cpuset}, keeps it to {} of the node's {of_node} CPUs, and others had time to spare",
         by.level.owner(),
-        cpuset.cpus().count(),
+        cpuset.numbers().count(),
     );
     let cause = Cause::in_cgroup(ID, Status::Warn, message, chain);
     Some(

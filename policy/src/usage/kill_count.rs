@@ -41,15 +41,18 @@ impl Usage {
     pub fn oom_kills(&self) -> BTreeMap<&str, u64> {
         let (mut kills, mut children) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
         for (path, sample) in self.samples.iter().rev() {
-            let counters = sample.latest.details().kills;
+            let (counters, told) = (sample.latest.details().kills, self.kills_of_pods.get(path));
             let Some(all) =
                 counters.filter(|it| it.ooms.is_some() || sample.level == Level::Container)
             else {
+                kills.extend(told.map(|&count| (path.as_str(), count)));
                 continue;
             };
             let below = children.remove(path.as_str()).unwrap_or_default();
             let rest = below.iter().fold(all, |rest, &(counters, _)| rest.less(counters));
             let count = rest.kills() + below.iter().map(|(_, count)| count).sum::<u64>();
+            // The counters miss single kills in removed containers, beside kills of whole ones.
+            let count = count.max(told.copied().unwrap_or(0));
             kills.insert(path.as_str(), count);
             if let Some(parent) = lineage(path).nth(1) {
                 children.entry(parent).or_default().push((all, count));
@@ -68,6 +71,8 @@ mod tests {
     fn a_whole_containers_kill_counts_once_beside_single_ones() {
         let usage = Usage::of(vec![], [killed(OWN, 10, 0), killed(POD, 18, 4), killed(QOS, 19, 4)]);
         assert_eq!(usage.oom_kills(), [(OWN, 10), (POD, 14), (QOS, 15)].into());
+        let usage = Usage { kills_of_pods: [(POD.to_owned(), 16)].into(), ..usage };
+        assert_eq!(usage.oom_kills(), [(OWN, 10), (POD, 16), (QOS, 17)].into());
     }
 
     #[test]

@@ -36,6 +36,8 @@ pub struct Usage {
     pub containers: Vec<Container>,
     /// By path.
     pub samples: BTreeMap<String, Sample>,
+    /// The OOM kills that `why` counts for a pod, by the path of its cgroup.
+    pub kills_of_pods: BTreeMap<String, u64>,
     /// Why containers could not be found.
     pub unseen: Vec<Finding>,
 }

@@ -26,7 +26,7 @@ pub(super) enum ContainerdLog {
     /// With a directory for its `cursor`, `journalctl` does not follow, and is run again and again.
     Journal {
         pid: i32,
-        journalctl: Child,
+        journalctl: Box<Child>,
         cursor: Option<TempDir>,
         next_run: Option<Instant>,
     },
@@ -93,7 +93,7 @@ impl ContainerdLog {
     }
 }
 
-fn journalctl(pid: i32, cursor: Option<&TempDir>, is_first: bool) -> Result<Child> {
+fn journalctl(pid: i32, cursor: Option<&TempDir>, is_first: bool) -> Result<Box<Child>> {
     let resumes = cursor.map(|it| format!("--cursor-file={}", it.path().join("cursor").display()));
     Command::new("journalctl")
         .args(["--quiet", "--boot", "--output=cat", resumes.as_deref().unwrap_or("--follow")])
@@ -104,6 +104,7 @@ fn journalctl(pid: i32, cursor: Option<&TempDir>, is_first: bool) -> Result<Chil
         .stderr(Stdio::null())
         .kill_on_drop(true)
         .spawn()
+        .map(Box::new)
         .context("cannot run journalctl")
 }
 

@@ -120,12 +120,9 @@ fn runtime_killed(t: &Trial) -> Result<()> {
     let app = pod.container().memory(128 << 10).create()?;
     ensure!(app.start().is_err(), "it has started in 128 KiB");
     let own = format!("{}/{}", pod.parent, app.scope());
-    ensure_causes(
-        t,
-        &pod.name,
-        [("oom-killed", &own, &["the runtime", "did not run", "too small"])],
-    )
-    .map(drop)
+    // cgroup v1 refuses a limit below what is in use, and kills nothing.
+    let id = if t.node.cgroup_v2 { "oom-killed" } else { "exited" };
+    ensure_causes(t, &pod.name, [(id, &own, &["the runtime", "128Ki", "too small"])]).map(drop)
 }
 
 /// The pod that is killed is not the one that has the memory.

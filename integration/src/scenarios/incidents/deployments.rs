@@ -94,6 +94,19 @@ fn crash_loops(t: &Trial) -> Result<()> {
         ensure!(found.first().is_some_and(is_of_tmpfs), "{arguments}: {:#}", json!(found));
     }
     note_text(t, "why deploy/cache")?;
+    // The first kill took the whole container, and each later one only the runtime.
+    t.sh("pkill -STOP -x kubelet; sleep 5")?;
+    let of_why: u64 = alarms(t, "deploy/cache")?
+        .iter()
+        .filter(|it| it["id"] == "oom-killed")
+        .filter_map(|it| it["count"].as_u64())
+        .sum();
+    ensure_eq(
+        "the count of tree",
+        t.sh("cgward tree | awk '/cache-/ { print $9 }'")?,
+        of_why.to_string(),
+    )?;
+    t.sh("pkill -CONT -x kubelet")?;
     note_text(t, "why")?;
 
     let first = first_pod(&cluster, "web")?["metadata"]["name"].clone();

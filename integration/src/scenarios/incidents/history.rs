@@ -17,8 +17,8 @@ pub const SCENARIOS: &[Scenario] = &[
 
 const KILLS: &str = r#"cgward_oom_kills_total{level="container"}"#;
 const INCIDENTS: &str = r#"cgward_incidents_total{cause="oom-killed",level="container"}"#;
-/// It needs little time to reach a limit of 12 MiB.
-const SMALL_HOG: &str = "dd if=/dev/zero of=/dev/null bs=16M count=1";
+/// For a limit of 20 MiB, which is reached soon and still lets runc start.
+const SMALL_HOG: &str = "dd if=/dev/zero of=/dev/null bs=24M count=1";
 
 fn reboot(t: &Trial) -> Result<()> {
     const SECRET: &str = "hunter2-of-the-lab";
@@ -82,7 +82,7 @@ fn storm(t: &Trial) -> Result<()> {
     let site = Site::under(t, Shim::Stock)?;
     let apps = site.start(["a", "b", "c", "d", "e"].map(|name| Wish {
         name,
-        mebibytes: Some(12),
+        mebibytes: Some(20),
         ..Wish::default()
     }))?;
     // Under cgroup v1, only a scan notices that a child was killed.
@@ -113,7 +113,7 @@ fn storm(t: &Trial) -> Result<()> {
 
 fn thousand_kills(t: &Trial) -> Result<()> {
     let site = Site::under(t, Shim::Stock)?;
-    let [app] = site.start([Wish { name: "app", mebibytes: Some(12), ..Wish::default() }])?;
+    let [app] = site.start([Wish { name: "app", mebibytes: Some(20), ..Wish::default() }])?;
     Agent::start(t, "")?;
     app.run(&format!("i=0; while [ $((i += 1)) -le 1000 ]; do {SMALL_HOG}; done 2>/dev/null"))?;
     let wait_for_kills = |kills| {
@@ -142,7 +142,7 @@ fn bad_disk(t: &Trial) -> Result<()> {
     const TROUBLE: &str = r#"cgward_findings{id="history",status="warn"}"#;
     t.sh("mkdir -p /var/lib/cgward; mount -t tmpfs -o size=256k none /var/lib/cgward")?;
     let site = Site::under(t, Shim::Stock)?;
-    let [app] = site.start([Wish { name: "app", mebibytes: Some(12), ..Wish::default() }])?;
+    let [app] = site.start([Wish { name: "app", mebibytes: Some(20), ..Wish::default() }])?;
     let agent = Agent::start(t, "--interval 1")?;
     let stored = || t.sh("cat /var/lib/cgward/history/*.jsonl");
     let kill = |count: u64| {

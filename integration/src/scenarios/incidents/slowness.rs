@@ -45,20 +45,18 @@ fn thrashing(t: &Trial) -> Result<()> {
     }
     tight.run(reread)?;
     settle();
-    if !t.node.cgroup_v2 {
-        let text = note_text(t, "why tight")?;
-        ensure!(
-            text.contains("thrashing, swapping and a wait for a CPU cannot be known"),
-            "{text}"
-        );
-        return Ok(());
-    }
     let [cause] =
         ensure_causes(t, "tight", [("memory-thrashing", &tight.own.path, &["limit of 24Mi"])])?;
     ensure!(
-        cause["lost_percent"].as_u64() >= Some(10) && cause["field"] == "resources.limits.memory",
+        cause["lost_percent"].is_u64() == t.node.cgroup_v2
+            && cause["field"] == "resources.limits.memory",
         "{cause}"
     );
+    if !t.node.cgroup_v2 {
+        let text = note_text(t, "why tight")?;
+        ensure!(text.contains("cannot be known: cgroup v1"), "{text}");
+        return Ok(());
+    }
     agent.wait_until_kept("tight memory-thrashing")?;
     note_text(t, "why tight")?;
     ensure_eq("the history", agent.kept()?, vec!["tight memory-thrashing".to_owned()])

@@ -4,24 +4,28 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::causes::logs::{Holder, LoggedKill, Logs};
-use crate::causes::runs::{PodEvidence, Run};
+use crate::causes::runs::{Ending, PodEvidence, Run};
 use crate::causes::{Cause, MEMORY_LIMIT, MEMORY_REQUEST, is_nearly_full, listed};
 use crate::finding::{Finding, Status};
 use crate::level::Level;
 use crate::oom::{Kill, OomScope, Victim};
 use crate::quantity::bytes;
 use crate::table::Role;
+use crate::text::Timestamp;
 use crate::usage::{Chain, MemoryUse, Sample};
 
 const TMPFS: &str = "tmpfs files or shared memory";
 
-pub fn describe(
-    evidence: &PodEvidence<'_>,
-    run: &Run<'_>,
-    logs: &Logs,
-    is_killed: bool,
-    count: u64,
-) -> Cause {
+#[derive(Clone, Copy, Default)]
+pub struct News {
+    pub count: u64,
+    /// The run's kills that have been told before.
+    pub earlier: u64,
+    pub is_killed: bool,
+}
+
+pub fn describe(evidence: &PodEvidence<'_>, run: &Run<'_>, logs: &Logs, news: News) -> Cause {
+    let News { count, earlier, is_killed } = news;
     let latest = run.kills_in(logs).next_back();
     // A report that was left out would have been like the last one that was not.
     let reported = run.kills_in(logs).rfind(|it| it.kill.scope.is_some());
@@ -67,10 +71,13 @@ pub fn describe(
         Some(reported) => clauses.extend(who_held(&reported.holders)),
         None => clauses.extend(filled.filter(|_| is_the_pods)),
     }
-    let is_runtime = kill
-        .process
-        .as_deref()
-        .is_some_and(|it| it.starts_with("runc:[") || ["runc", "crun"].contains(&it));
+    let has_not_started = run.is_sandbox || run.ending.as_ref().is_some_and(Ending::is_start_error);
+    // runc goes by `exe` until it has named itself.
+    let is_runtime = kill.process.as_deref().is_some_and(|name| {
+        name.starts_with("runc:[")
+            || ["runc", "crun"].contains(&name)
+            || (name == "exe" && has_not_started)
+    });
     let is_running = run.counted.is_some();
     if run.is_sandbox || (is_runtime && (!is_running || latest.is_some_and(|it| it.is_group))) {
         let what = if run.is_sandbox { "the pod's sandbox" } else { "the container" };
@@ -102,10 +109,11 @@ pub fn describe(
     cause.finding.remedy = Some(remedies.join("; "));
 
     let at_its_end = run.ending.as_ref().filter(|_| is_killed).map(|ending| ending.time);
-    let time = latest.and_then(|it| it.time).or(recorded.and_then(|it| it.at())).max(at_its_end);
-    let first = run.kills_in(logs).next().and_then(|it| it.time).filter(|_| count > 1);
+    let untold = run.kills_in(logs).skip(earlier.try_into().unwrap_or(usize::MAX));
+    let times: Vec<_> = untold.filter_map(|it| it.time).collect();
+    let time = times.last().copied().or(recorded.and_then(|it| it.at())).max(at_its_end);
+    let first_time = times.first().copied().filter(|_| count > 1).or(time).map(Timestamp);
     let cause = cause.of(Some(run.id.as_str()).filter(|id| !id.is_empty()), &run.subject);
-    let first_time = cause.clone().occurred(count, first.or(time)).first_time;
     Cause { first_time, ..cause.occurred(count, time) }
 }
 

@@ -8,7 +8,7 @@ mod description;
 
 use std::collections::BTreeSet;
 
-use self::description::describe;
+use self::description::{News, describe};
 use super::Cause;
 use super::logs::{LoggedKill, Logs};
 use super::runs::{PodEvidence, Run, Told, id_in, key_of};
@@ -30,7 +30,7 @@ pub fn causes(evidence: &PodEvidence<'_>, logs: &Logs, told: &mut Told) -> Vec<C
             told.kills_of_runs = told.kills_of_runs.saturating_add(new);
             let entry = told.run_mut(&run.id);
             (entry.kills, entry.is_killed) = (earlier.kills + new, is_killed);
-            news.push((run, new, is_killed));
+            news.push((run, new, is_killed, earlier.kills));
         }
     }
     told.kills_counted = told.kills_counted.max(evidence.counted.unwrap_or(0));
@@ -42,10 +42,10 @@ pub fn causes(evidence: &PodEvidence<'_>, logs: &Logs, told: &mut Told) -> Vec<C
 
     // The pod's counter may have shown a kill before anything said whose it was.
     let (mut left, mut causes) = (told.kills() - before, Vec::new());
-    for (run, new, is_killed) in news {
+    for (run, new, is_killed, earlier) in news {
         let count = new.min(left);
         left -= count;
-        causes.push(describe(evidence, run, logs, is_killed, count));
+        causes.push(describe(evidence, run, logs, News { count, earlier, is_killed }));
     }
     if left > 0 {
         add_unattributed(evidence, logs, left, &mut causes);
@@ -59,7 +59,7 @@ fn add_unattributed(evidence: &PodEvidence<'_>, logs: &Logs, count: u64, causes:
     let same = causes.iter_mut().rfind(|it| it.finding.subject.as_ref() == Some(&run.subject));
     match same {
         Some(cause) => cause.count = cause.count.map(|it| it.saturating_add(count)),
-        None => causes.push(describe(evidence, &run, logs, false, count)),
+        None => causes.push(describe(evidence, &run, logs, News { count, ..News::default() })),
     }
 }
 
@@ -116,6 +116,17 @@ mod tests {
         for (counted, new) in [(10, vec![10]), (10, vec![]), (1000, vec![990])] {
             (evidence.runs[0].counted, evidence.counted) = (Some(counted), Some(counted));
             assert_eq!(counts(&evidence, &logs, &mut told), new);
+        }
+    }
+
+    #[test]
+    fn a_kill_that_the_log_leaves_out_does_not_get_an_earlier_ones_date() {
+        let (pod, mut told) = (pod(true, &["1app"]), Told::default());
+        let (mut evidence, logs) =
+            (of_one_run(&pod, None, ""), logs(&[kill(OWN, OWN, 24, 50)], &[]));
+        for (counted, is_dated) in [(1, true), (2, false)] {
+            evidence.runs[0].counted = Some(counted);
+            assert_eq!(causes(&evidence, &logs, &mut told)[0].time.is_some(), is_dated);
         }
     }
 
