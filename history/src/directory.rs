@@ -63,6 +63,12 @@ impl History {
         Ok(names)
     }
 
+    /// Whether the pod with this uid has a file, under any name.
+    pub fn has_uid(&self, uid: &str) -> bool {
+        let is_its_own = |name: &String| parts_of(name).is_some_and(|[.., own]| own == part(uid));
+        self.files("").is_ok_and(|names| names.iter().any(is_its_own))
+    }
+
     /// Without what is too old. `None` if there is no such file.
     pub fn read(&self, file_name: &str, now: SystemTime) -> io::Result<Option<PodHistory>> {
         let path = self.0.join(file_name);

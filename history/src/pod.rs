@@ -73,8 +73,12 @@ impl PodHistory {
     pub fn add(&mut self, mut cause: Cause, now: SystemTime) -> Added {
         let is_recent = |it: &Incident| now <= it.noted.0 + EPISODE_GAP;
         // More detail on a kill can include whose limit it was.
+        let container = |it: &Cause| it.finding.subject.as_ref()?.container.clone();
         let is_same = |it: &Cause| match cause.count {
-            Some(0) => it.finding.id == cause.finding.id,
+            Some(0) => {
+                it.finding.id == cause.finding.id
+                    && container(it).is_none_or(|name| Some(name) == container(&cause))
+            }
             _ => it.kind() == cause.kind(),
         };
         let episode = self.incidents.iter().rposition(|it| is_recent(it) && is_same(&it.cause));

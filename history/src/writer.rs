@@ -85,9 +85,13 @@ impl Writer {
     /// Notes that the agent is watching, and drops what is too old. A pod that is `present` keeps
     /// its file, which says what has been told of it.
     pub fn tidy(&mut self, now: SystemTime, present: &BTreeSet<String>) -> io::Result<()> {
-        for Listed { name, .. } in self.list()?.iter().filter(|it| it.oldest + MAX_AGE <= now) {
-            match self.history.read(name, now).ok().flatten() {
-                Some(pod) if !pod.incidents.is_empty() || present.contains(name) => {
+        for Listed { name, oldest, .. } in
+            self.list()?.iter().filter(|it| it.oldest + MAX_AGE <= now)
+        {
+            match self.history.read(name, now) {
+                // It may hold later incidents too, until it is twice as old.
+                Err(_) if now < *oldest + 2 * MAX_AGE => {}
+                Ok(Some(pod)) if !pod.incidents.is_empty() || present.contains(name) => {
                     self.save(&pod)?
                 }
                 _ => fs::remove_file(self.history.directory().join(name))?,

@@ -97,6 +97,17 @@ fn a_crash_loop_keeps_its_count_in_a_few_lines_and_the_pods_other_incidents() {
 }
 
 #[test]
+fn more_detail_on_one_containers_kill_leaves_anothers_alone() {
+    let mut pod = PodHistory::new("u", &subject("web"));
+    for (name, message, count) in [("a", "first", 1), ("b", "other", 1), ("a", "detail", 0)] {
+        let subject = Subject { container: Some(name.into()), ..subject("web") };
+        pod.add(cause("oom-killed", message).of(None, &subject).occurred(count, None), start());
+    }
+    let kept = pod.incidents.iter().map(|it| (it.cause.finding.message.as_str(), it.cause.count));
+    assert_eq!(Vec::from_iter(kept), [("other", Some(1)), ("detail", Some(1))]);
+}
+
+#[test]
 fn what_goes_on_is_one_episode_until_it_pauses() {
     let mut pod = PodHistory::new("u", &subject("web"));
     let added = [0, 1, 6, 60]

@@ -118,6 +118,12 @@ pub(crate) fn of_lone(id: &str, subject: &Subject) -> Pod {
     Pod { uid: id.to_owned(), subject: subject.clone(), containers: vec![member], ..Pod::default() }
 }
 
+/// A pod that is known only from a cgroup in the kernel's log.
+pub(crate) fn nameless(uid: &str) -> Pod {
+    let subject = Subject { pod: Some(uid.to_owned()), ..Subject::default() };
+    Pod { uid: uid.to_owned(), subject, ..Pod::default() }
+}
+
 /// CRI's nanoseconds since the epoch.
 pub(crate) fn time_of(nanoseconds: i64) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(nanoseconds.try_into().ok()?))

@@ -41,6 +41,8 @@ struct Row<'a> {
     chain: Option<Chain<'a>>,
     oom_kills: Option<u64>,
     container: Option<&'a Container>,
+    /// It is a pod with kills that none of its running containers shows.
+    has_other_kills: bool,
 }
 
 /// The pods of one class by name and cgroup, each with its containers.
@@ -57,7 +59,8 @@ pub fn text(
     }
     let mut rows = rows(usage);
     rows.retain(|row| {
-        (sort.is_none() || row.container.is_some()) && (!only_troubled || row.is_troubled())
+        (sort.is_none() || row.container.is_some() || row.has_other_kills)
+            && (!only_troubled || row.is_troubled())
     });
     if let Some(column) = sort {
         rows.iter_mut().for_each(|row| row.depth = 0);
@@ -105,6 +108,7 @@ fn rows(usage: &Usage) -> Vec<Row<'_>> {
         chain: path.and_then(|path| usage.chain(path)),
         oom_kills: path.and_then(|path| kills.get(path).copied()),
         container: None,
+        has_other_kills: false,
     };
     let of_containers = |depth, mut all: Vec<_>| {
         all.sort_by_key(|it: &&Container| &it.subject);
@@ -125,7 +129,13 @@ fn rows(usage: &Usage) -> Vec<Row<'_>> {
                 // A pod's only container stands for it, with the kills of its earlier runs.
                 match &mut below[..] {
                     [only] => (only.depth, only.oom_kills) = (2, pod.oom_kills.or(only.oom_kills)),
-                    _ => rows.push(pod),
+                    all => {
+                        let of_containers = all.iter().filter_map(|it| it.oom_kills).sum();
+                        rows.push(Row {
+                            has_other_kills: pod.oom_kills > Some(of_containers),
+                            ..pod
+                        });
+                    }
                 }
                 rows.append(&mut below);
             }
@@ -305,7 +315,8 @@ mod tests {
             shown(None, false),
             ["kubepods", "Burstable", "shop/web", "shop/web/log", "shop/web/z"]
         );
-        assert_eq!(shown(Some(Column::Cpu), false), ["shop/web/z", "shop/web/log"]);
+        assert_eq!(shown(Some(Column::Cpu), false), ["shop/web/z", "shop/web", "shop/web/log"]);
+        assert_eq!(shown(Some(Column::Oom), true), ["shop/web", "shop/web/z"]);
         assert_eq!(shown(None, true), ["shop/web", "shop/web/z"]);
     }
 }

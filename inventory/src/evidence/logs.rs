@@ -22,7 +22,7 @@ use crate::Sources;
 use crate::usage::unnamed;
 
 /// How much of a log's end is read.
-const JOURNAL_LINES: &str = "--lines=20000";
+const JOURNAL_LINES: usize = 20_000;
 const FILE_BYTES: u64 = 4 << 20;
 const DEADLINE: Duration = Duration::from_secs(10);
 /// A stop begins before the exit, by as much as its grace period.
@@ -102,7 +102,8 @@ async fn add_journal(
 ) -> Result<()> {
     let since = since.and_then(|since| since.duration_since(UNIX_EPOCH).ok());
     let mut journalctl = Command::new("journalctl")
-        .args(["--quiet", "--output=short-unix", JOURNAL_LINES])
+        // With `--since`, an older journalctl takes `--lines` from the start, so they are counted here.
+        .args(["--quiet", "--output=short-unix", "--reverse"])
         .args(since.map(|since| format!("--since=@{}", since.as_secs())))
         .args(programs.iter().map(|name| format!("_COMM={name}")))
         // Any user can name a program so. systemd-oomd has a user of its own.
@@ -114,14 +115,24 @@ async fn add_journal(
         .spawn()?;
     let output = journalctl.stdout.take().context("journalctl has no output")?;
     let mut lines = tokio::io::BufReader::new(output).split(b'\n');
-    while let Some(line) = lines.next_segment().await? {
-        let line = String::from_utf8_lossy(&line);
+    let (mut kept, mut first_of_containerd, mut count) = (Vec::new(), None, 0);
+    while count < JOURNAL_LINES
+        && let Some(line) = lines.next_segment().await?
+    {
+        count += 1;
+        let line = String::from_utf8_lossy(&line).into_owned();
         // The further lines of a message, such as a probe's output, are indented and have no time.
         let seconds = line.split(' ').next().and_then(|seconds| seconds.parse().ok());
-        if let Some(since) = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
-            log.add_line(&line, UNIX_EPOCH.checked_add(since));
+        let time =
+            seconds.and_then(|it| UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(it).ok()?));
+        if time.is_some() && DaemonLog::may_matter(&line) {
+            kept.push((line, time));
+        } else if time.is_some() && DaemonLog::is_of_containerd(&line) {
+            first_of_containerd = time;
         }
     }
-    ensure!(journalctl.wait().await?.success(), "journalctl has failed");
+    ensure!(count == JOURNAL_LINES || journalctl.wait().await?.success(), "journalctl has failed");
+    kept.iter().rev().for_each(|(line, time)| log.add_line(line, *time));
+    log.begins = log.begins.into_iter().chain(first_of_containerd).min();
     Ok(())
 }

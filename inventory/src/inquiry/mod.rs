@@ -122,7 +122,12 @@ pub async fn answer(
         sampler.usage
     };
     let gathering = gather(inventory, &subjects, &question, &events, &mut logs);
-    let (usage, mut evidence) = tokio::join!(sampling, gathering);
+    let (usage, (mut evidence, needs_daemon_log)) = tokio::join!(sampling, gathering);
+    if needs_daemon_log && logs.daemons.is_none() && !is_blind {
+        let message =
+            "cannot read the logs of containerd and the kubelet, which show stops and evictions";
+        unknowns.push(Finding::new(UNKNOWN, Status::Unknown, message));
+    }
     runs::add_cgroups(&mut evidence, &usage);
 
     let (mut found, mut kills_of_pods, boot) = (Vec::new(), BTreeMap::new(), sources.boot_id());
@@ -134,7 +139,13 @@ pub async fn answer(
         found.extend(
             oom::causes(evidence, &logs, &mut told).into_iter().filter(|it| it.count > Some(0)),
         );
-        found.extend(exits::causes(evidence, &logs, &mut told, None));
+        // The list leaves out a stop that is likely to be part of a rollout.
+        found.extend(exits::causes(
+            evidence,
+            &logs,
+            &mut told,
+            name.is_none().then(SystemTime::now),
+        ));
         kills_of_pods
             .extend(evidence.chain.as_ref().map(|chain| (chain.own.path.clone(), told.kills())));
     }
@@ -210,14 +221,14 @@ async fn sampler_for(
     Ok(sampler)
 }
 
-/// Each pod's runs, and the daemons' log if that could explain one.
+/// Each pod's runs, and whether the daemons' log could explain one. If so, it reads that into `logs`.
 async fn gather<'a>(
     inventory: &Inventory,
     subjects: &'a Subjects<'_>,
     question: &Question,
     events: &'a [Event],
     logs: &mut Logs,
-) -> Vec<PodEvidence<'a>> {
+) -> (Vec<PodEvidence<'a>>, bool) {
     let (mut all, mut first_ends, no_exits) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (place, pod) in
         question.pods.iter().filter_map(|&place| Some((place, subjects.pods.get(place)?)))
@@ -237,10 +248,10 @@ async fn gather<'a>(
         }
         all.push(evidence);
     }
-    if let Some(since) = first_ends.into_iter().min().filter(|_| logs.daemons.is_none()) {
+    if let Some(since) = first_ends.iter().copied().min().filter(|_| logs.daemons.is_none()) {
         logs.daemons = logs::of_daemons(&inventory.sources, since).await;
     }
-    all
+    (all, !first_ends.is_empty())
 }
 
 fn is_of(pod: &Pod, event: &Event) -> bool {

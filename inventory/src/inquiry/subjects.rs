@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use cgward_history::{History, Incident, PodHistory};
 use cgward_policy::causes::logs::{DaemonLog, Logs};
-use cgward_policy::causes::runs::Told;
+use cgward_policy::causes::runs::{Told, id_in};
 use cgward_policy::event::Event;
 use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::level::pod_uid_of;
@@ -76,7 +76,13 @@ impl<'a> Subjects<'a> {
             self.add_histories("");
         }
         self.add_recorded(events);
-        let is_of_many = name.is_none() || workload.is_some();
+        if name.is_none() || self.question(name)?.is_none() {
+            self.add_victims(logs);
+        }
+        // A StatefulSet's pod takes the name of the one before it.
+        let is_reused = pod
+            .is_some_and(|pod| pod.rsplit('-').next().is_some_and(|it| it.parse::<u32>().is_ok()));
+        let is_of_many = name.is_none() || workload.is_some() || is_reused;
         if self.question(name)?.is_none() || (is_of_many && self.history.reach().is_none()) {
             logs.daemons = logs::of_daemons(&self.inventory.sources, since).await;
             logs.daemons.iter().for_each(|log| self.add_evicted(log));
@@ -191,10 +197,30 @@ impl<'a> Subjects<'a> {
         self.pods.extend(recorded.into_values());
     }
 
+    /// The kernel's log names a pod only by its uid.
+    fn add_victims(&mut self, logs: &Logs) {
+        let known = self.pods.iter().flat_map(|pod| pod.ids().chain([pod.uid.as_str()]));
+        let known: BTreeSet<&str> = known.collect();
+        let paths = logs
+            .kernel
+            .iter()
+            .flat_map(|log| &log.kills)
+            .filter_map(|it| it.kill.victim_cgroup.as_ref());
+        let uids = paths
+            .filter(|path| id_in(path).is_none_or(|id| !known.contains(id)))
+            .filter_map(|path| pod_uid_of(path));
+        let uids: BTreeSet<String> = uids.filter(|uid| !known.contains(uid.as_str())).collect();
+        self.pods.extend(uids.iter().map(|uid| pods::nameless(uid)));
+    }
+
     fn add_evicted(&mut self, log: &DaemonLog) {
-        let mut known: BTreeSet<String> =
-            self.pods.iter().map(|pod| pod.subject.to_string()).collect();
-        for eviction in log.evictions.iter().filter(|it| known.insert(it.pod.clone())) {
+        let named = self.pods.iter().map(|pod| (pod.subject.to_string(), pod.created));
+        let mut created: BTreeMap<String, _> = named.collect();
+        for eviction in &log.evictions {
+            let is_of_an_earlier_pod = |created| eviction.time.is_some() && eviction.time < created;
+            if !created.insert(eviction.pod.clone(), None).is_none_or(is_of_an_earlier_pod) {
+                continue;
+            }
             let (namespace, pod) =
                 eviction.pod.split_once('/').map(|(a, b)| (a.into(), b.into())).unzip();
             self.pods.push(Pod {

@@ -8,7 +8,6 @@ use cgward_host::kernel_log;
 use cgward_policy::causes::logs::Logs;
 use cgward_policy::causes::runs::{Ending, PodEvidence, Run};
 use cgward_policy::causes::{exits, oom};
-use cgward_policy::finding::Subject;
 use cgward_policy::level::pod_uid_of;
 use cgward_policy::pods::{Member, Pod, State};
 
@@ -54,26 +53,23 @@ impl Endings {
             return Ok(());
         }
         let has_killed = self.looked.map_or(now.0 != Some(0), |(kills, _)| kills != now.0);
-        let (mut pods, mut logs, mut unread) = (recent_pods(inventory), Logs::default(), Ok(()));
-        let mut read_kernel_log =
-            |logs: &mut Logs| match logs::of_kernel(&inventory.sources, &inventory.pods) {
-                Ok(log) => logs.kernel = Some(log),
-                Err(error) => unread = Err(error),
-            };
-        let mut with_kills = BTreeSet::new();
-        if has_killed {
-            read_kernel_log(&mut logs);
-            with_kills = self.pods_with_kills(inventory, &mut pods, &logs, ledger);
-        }
+        let read =
+            has_killed.then(|| logs::of_kernel(&inventory.sources, &inventory.pods)).transpose();
+        let (kernel, outcome) = match read {
+            Ok(kernel) => (kernel, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let (mut pods, logs) = (recent_pods(inventory), Logs { kernel, daemons: None });
+        let with_kills = match has_killed {
+            true => self.pods_with_kills(inventory, &mut pods, &logs, ledger),
+            false => BTreeSet::new(),
+        };
         pods.retain(|pod| with_kills.contains(&pod.uid) || has_untold_end(pod, ledger));
         if !pods.is_empty() {
-            if !has_killed {
-                read_kernel_log(&mut logs);
-            }
             self.examine(inventory, &pods, logs, ledger).await?;
         }
         self.looked = Some(now);
-        unread.context("cannot read the kernel's log")
+        outcome.context("cannot read the kernel's log")
     }
 
     /// Their uids. It adds to `pods` those that CRI does not list.
@@ -93,16 +89,12 @@ impl Endings {
         let mut uids: BTreeSet<String> =
             new.filter_map(|kill| pod_uid_of(kill.victim_cgroup.as_ref()?)).collect();
         self.logged_until = self.logged_until.max(kills.filter_map(|kill| kill.since_boot).max());
-        // One that was gone before the agent started may be in the history, under its name.
-        if self.has_looked() || ledger.tells_all() {
-            let nameless = uids.iter().filter(|uid| pods.iter().all(|pod| pod.uid != **uid));
-            let by_uid = |uid: &String| Pod {
-                uid: uid.clone(),
-                subject: Subject { pod: Some(uid.clone()), ..Subject::default() },
-                ..Pod::default()
-            };
-            pods.extend(nameless.map(by_uid).collect::<Vec<_>>());
-        }
+        let is_nameless = |uid: &&String| pods.iter().all(|pod| pod.uid != **uid);
+        let nameless = uids
+            .iter()
+            .filter(is_nameless)
+            .filter(|uid| self.has_looked() || !ledger.has_told_of(uid));
+        pods.extend(nameless.map(|uid| pods::nameless(uid)).collect::<Vec<_>>());
 
         let (paths, Ok(mounts)) = (sources.pod_cgroups(), sources.host.mounts()) else {
             return uids;
@@ -137,6 +129,11 @@ impl Endings {
             all.push(
                 runs::of_pod(inventory, pod, ledger.entry(pod, &boot).told(), &self.exits).await,
             );
+        }
+        // Reading it costs the most, and says nothing of an exit with 0.
+        let mut endings = all.iter().flat_map(|it| &it.runs).filter_map(|run| run.ending.as_ref());
+        if logs.kernel.is_none() && endings.any(|it| it.code != 0 || it.reason == "OOMKilled") {
+            logs.kernel = logs::of_kernel(sources, &inventory.pods).ok();
         }
         let ids: BTreeSet<&str> = pods.iter().flat_map(Pod::ids).collect();
         let mut sampler = Sampler::of_some(inventory, |id| ids.contains(id), false).await?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use cgward_history::{Added, History, PodHistory, Writer};
 use cgward_policy::causes::Cause;
 use cgward_policy::causes::runs::Told;
-use cgward_policy::finding::{Finding, Status};
+use cgward_policy::finding::{Finding, Status, Subject};
 use cgward_policy::pods::Pod;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
@@ -17,6 +17,8 @@ use crate::Inventory;
 
 /// The agent waits so long for the disk, and then goes on while the write does.
 const WRITE_WAIT: Duration = Duration::from_secs(2);
+/// An episode that only goes on is not worth a write at each scan.
+const RESAVE_AFTER: Duration = Duration::from_secs(300);
 const TIDY_EVERY: Duration = Duration::from_secs(3600);
 /// A pod stays in memory for this long after it was last needed, if it has gone.
 const KEPT_FOR: Duration = Duration::from_secs(120);
@@ -31,7 +33,9 @@ pub struct Ledger {
     /// By uid.
     pods: BTreeMap<String, Entry>,
     news: Vec<Cause>,
+    /// Whether the first look's incidents count as news, and whether that look is over.
     tells_news: bool,
+    has_caught_up: bool,
     writer: Option<Writer>,
     /// With the uids of the pods that it writes.
     writing: Option<(JoinHandle<Written>, Vec<String>)>,
@@ -41,8 +45,11 @@ pub struct Ledger {
 
 pub struct Entry {
     history: PodHistory,
+    /// Its file could not be read, and so must not be replaced yet.
+    is_unread: bool,
     is_unsaved: bool,
     needed: Instant,
+    saved: Option<Instant>,
     /// The processes that its cgroups had counted as killed, when it was last looked at.
     pub counted: u64,
     /// When it was first seen without a sandbox, and whether the reason for that has been looked for.
@@ -60,6 +67,7 @@ impl Ledger {
         let (pods, news, writer, writing, tidied, failure) = Default::default();
         Self {
             tells_news: tells_the_past || history.is_some(),
+            has_caught_up: false,
             history,
             pods,
             news,
@@ -70,9 +78,10 @@ impl Ledger {
         }
     }
 
-    /// Whether what came before the first look is told, with no history to say that it has been.
-    pub fn tells_all(&self) -> bool {
-        self.tells_news && self.history.is_none()
+    /// Whether the kills of a pod that was gone before the first look have been told, or would be
+    /// told again after each restart.
+    pub fn has_told_of(&self, uid: &str) -> bool {
+        self.history.as_ref().map_or(!self.tells_news, |history| history.has_uid(uid))
     }
 
     pub fn get(&self, uid: &str) -> Option<&Entry> {
@@ -82,13 +91,12 @@ impl Ledger {
     /// Reads the pod's file the first time.
     pub fn entry(&mut self, pod: &Pod, boot: &str) -> &mut Entry {
         let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
-            let file = History::file_name(&pod.uid, &pod.subject);
-            let stored =
-                self.history.as_ref().and_then(|it| it.read(&file, SystemTime::now()).ok()?);
-            let mut history = stored.unwrap_or_default();
+            let stored = read(self.history.as_ref(), &pod.uid, &pod.subject);
+            let (is_unread, mut history) = (stored.is_err(), stored.unwrap_or_default());
             (history.uid, history.subject) = (pod.uid.clone(), pod.subject.clone());
             history.told.enter_boot(boot);
-            Entry { history, is_unsaved: false, needed: Instant::now(), counted: 0, ended: None }
+            let (needed, saved) = (Instant::now(), None);
+            Entry { history, is_unread, is_unsaved: false, needed, saved, counted: 0, ended: None }
         });
         entry.needed = Instant::now();
         entry
@@ -110,10 +118,13 @@ impl Ledger {
             if cause.time.is_none() && !is_catching_up && cause.count != Some(0) {
                 cause = Cause { count: cause.count, ..cause.occurred(0, Some(now)) };
             }
-            if let Added::New(count) = entry.history.add(cause.clone(), now) {
+            let added = entry.history.add(cause.clone(), now);
+            let only_goes_on = added == Added::Continued && cause.count.is_none();
+            entry.is_unsaved |=
+                !only_goes_on || entry.saved.is_none_or(|at| at.elapsed() >= RESAVE_AFTER);
+            if let Added::New(count) = added {
                 self.news.push(Cause { count: Some(count), ..cause });
             }
-            entry.is_unsaved = true;
         }
         entry.is_unsaved |= entry.history.told != before && !entry.history.incidents.is_empty();
     }
@@ -128,8 +139,9 @@ impl Ledger {
 
     pub fn take_news(&mut self, has_looked: bool) -> Vec<Cause> {
         let news = mem::take(&mut self.news);
-        let tells_news = self.tells_news;
-        self.tells_news |= has_looked;
+        // What could not be stored will seem new to the next agent too.
+        let tells_news = self.has_caught_up || (self.tells_news && self.failure.is_none());
+        self.has_caught_up |= has_looked;
         if tells_news { news } else { Vec::new() }
     }
 
@@ -169,13 +181,22 @@ impl Ledger {
     fn start_writing(&mut self, inventory: &Inventory) {
         let (Some(history), now) = (self.history.clone(), SystemTime::now()) else { return };
         let tidies = self.tidied.is_none_or(|at| at.elapsed() >= TIDY_EVERY);
-        let mut pods = Vec::new();
+        let (mut pods, mut unread) = (Vec::new(), None);
         for entry in self.pods.values_mut().filter(|entry| entry.is_unsaved) {
+            if entry.is_unread {
+                match read(Some(&history), &entry.history.uid, &entry.history.subject) {
+                    Ok(stored) => drop(entry.history.incidents.splice(..0, stored.incidents)),
+                    Err(error) => {
+                        unread = Some(error);
+                        continue;
+                    }
+                }
+            }
             entry.history.expire(now);
-            entry.is_unsaved = false;
+            (entry.is_unread, entry.is_unsaved, entry.saved) = (false, false, Some(Instant::now()));
             pods.push(entry.history.clone());
         }
-        if pods.is_empty() && !tidies {
+        if pods.is_empty() && !tidies && unread.is_none() {
             return;
         }
         let present = inventory
@@ -196,6 +217,7 @@ impl Ledger {
             // Each is tried, so that one pod's file cannot keep out the others.
             let mut outcomes: Vec<_> = pods.iter().map(|pod| writer.save(pod)).collect();
             outcomes.extend(tidies.then(|| writer.tidy(now, &present)));
+            outcomes.extend(unread.map(Err));
             (Some(writer), outcomes.into_iter().collect())
         };
         self.writing = Some((spawn_blocking(write), uids));
@@ -212,4 +234,10 @@ impl Ledger {
             present.contains(uid.as_str()) || entry.needed.elapsed() < KEPT_FOR || waits()
         });
     }
+}
+
+/// Empty if there is no history, or no file.
+fn read(history: Option<&History>, uid: &str, subject: &Subject) -> io::Result<PodHistory> {
+    let stored = history.map(|it| it.read(&History::file_name(uid, subject), SystemTime::now()));
+    Ok(stored.transpose()?.flatten().unwrap_or_default())
 }

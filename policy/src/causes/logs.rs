@@ -85,11 +85,19 @@ pub struct Eviction {
     pub resource: Option<&'static str>,
 }
 
+impl Logs {
+    /// The kernel's log, if it reaches back to that time.
+    pub fn kernel_at(&self, time: SystemTime) -> Option<&KernelLog> {
+        self.kernel.as_ref().filter(|log| log.begins.is_some_and(|begins| begins < time))
+    }
+}
+
 impl LoggedKill {
     /// Whether it came so shortly before `exit` that it can be the reason.
     pub fn precedes(&self, exit: SystemTime) -> bool {
         // A process takes about a second to give each gibibyte back.
-        let dying = Duration::from_secs(5 + (self.kill.limit.unwrap_or(0) >> 30));
+        let held = self.holders.iter().find(|it| it.pid == self.kill.pid).map(|it| it.bytes);
+        let dying = Duration::from_secs(5 + (held.or(self.kill.limit).unwrap_or(0) >> 30));
         // The log's clock is not corrected, and can be off by a ten-thousandth of the uptime.
         let error = Duration::from_secs(1) + self.kill.since_boot.unwrap_or_default() / 10_000;
         self.time.is_some_and(|time| time <= exit + error && exit <= time + dying + error)
@@ -109,17 +117,27 @@ impl UserspaceKill {
 }
 
 impl DaemonLog {
+    /// Of the other lines, only the first of containerd matters.
+    pub fn may_matter(line: &str) -> bool {
+        ["Stop", "Kill", "Probe failed", "Eviction manager"].iter().any(|word| line.contains(word))
+    }
+
+    pub fn is_of_containerd(line: &str) -> bool {
+        values(line, "level").next().map(word) == Some("info")
+    }
+
     /// Takes the next line of containerd, the kubelet or systemd-oomd, as text or as JSON.
     pub fn add_line(&mut self, line: &str, time: Option<SystemTime>) {
         // What a probe or a command has printed comes after this, and could imitate any message.
         let line = line.split(" output=").next().unwrap_or_default();
         let value = |key| values(line, key).next().map(word);
         let message = |call| values(line, "msg").find_map(|it| id_after(call, it));
-        if self.begins.is_none() && value("level") == Some("info") {
+        if self.begins.is_none() && Self::is_of_containerd(line) {
             self.begins = time;
         }
         if let Some((id, rest)) = message("StopContainer for ") {
-            if let Some(grace) = grace_in(rest) {
+            // A longer one could not be added to a time.
+            if let Some(grace) = grace_in(rest).filter(|it| it.as_secs() <= u32::MAX.into()) {
                 self.stops.entry(id.to_owned()).or_default().grace.get_or_insert(grace);
             }
         } else if let Some((id, _)) = message("Stop container ") {
@@ -183,8 +201,7 @@ pub fn id_after<'a>(call: &str, message: &'a str) -> Option<(&'a str, &'a str)> 
 
 /// From what follows the id of a stop.
 pub fn grace_in(rest: &str) -> Option<Duration> {
-    let seconds: u32 = rest.strip_prefix(" with timeout ")?.split(' ').next()?.parse().ok()?;
-    Some(Duration::from_secs(seconds.into()))
+    rest.strip_prefix(" with timeout ")?.split(' ').next()?.parse().ok().map(Duration::from_secs)
 }
 
 fn pod_in(line: &str) -> Option<String> {

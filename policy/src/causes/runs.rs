@@ -9,7 +9,7 @@ use super::logs::{LoggedKill, Logs, Stop, UserspaceKill};
 use crate::event::Event;
 use crate::finding::Subject;
 use crate::level::lies_in;
-use crate::pods::{Pod, SHORT_ID};
+use crate::pods::{Member, Pod, SHORT_ID};
 use crate::usage::Chain;
 
 pub const SIGKILLED: i32 = 137;
@@ -185,7 +185,7 @@ impl Run<'_> {
         }
         let says_so = ending.reason == "OOMKilled";
         // The log has a line for each victim, but of ten in five seconds only it names the cgroup.
-        match logs.kernel.as_ref().filter(|log| log.begins.is_some_and(|it| it < ending.time)) {
+        match logs.kernel_at(ending.time) {
             Some(log) => log.kills.iter().filter(|it| it.precedes(ending.time)).any(|it| {
                 self.is_victim_of(it)
                     || (it.kill.victim_cgroup.is_none() && (says_so || is_a_kill_unexplained))
@@ -200,9 +200,17 @@ impl PodEvidence<'_> {
         self.counted > Some(told.kills_of_runs)
     }
 
-    pub(super) fn is_restarted(&self, run: &Run<'_>) -> bool {
-        let later = self.pod.containers.iter().skip_while(|it| it.id != run.id).skip(1);
-        later.into_iter().any(|it| Some(&it.name) == run.subject.container.as_ref())
+    fn runs_like<'s>(&'s self, run: &Run<'_>) -> impl Iterator<Item = &'s Member> {
+        self.pod.containers.iter().filter(|it| Some(&it.name) == run.subject.container.as_ref())
+    }
+
+    pub(super) fn next_run(&self, run: &Run<'_>) -> Option<&Member> {
+        self.runs_like(run).skip_while(|it| it.id != run.id).nth(1)
+    }
+
+    /// Whether its container has been restarted, before it or after.
+    pub(super) fn has_other_runs(&self, run: &Run<'_>) -> bool {
+        self.runs_like(run).any(|it| it.id != run.id)
     }
 }
 
@@ -211,7 +219,7 @@ pub(super) mod examples {
     use super::super::logs::KernelLog;
     use super::*;
     use crate::oom::{Kill, OomScope};
-    use crate::pods::{Member, State};
+    use crate::pods::State;
     use crate::usage::examples::OWN;
 
     pub fn at(seconds: u64) -> SystemTime {

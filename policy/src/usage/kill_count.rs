@@ -17,10 +17,12 @@ pub struct KillCounters {
 
 impl KillCounters {
     /// A kill of a whole container is one, though the kernel counts each process, and the first twice.
-    pub fn kills(self) -> u64 {
+    fn kills(self, level: Level) -> u64 {
         match (self.groups, self.ooms) {
             (Some(groups @ 1..), _) => groups,
             (None, Some(ooms @ 1..)) => self.processes.min(ooms),
+            // The node has killed in containers that are gone, and may have taken each as a whole.
+            (None, Some(0)) if level != Level::Container => self.processes.min(1),
             _ => self.processes,
         }
     }
@@ -50,7 +52,8 @@ impl Usage {
             };
             let below = children.remove(path.as_str()).unwrap_or_default();
             let rest = below.iter().fold(all, |rest, &(counters, _)| rest.less(counters));
-            let count = rest.kills() + below.iter().map(|(_, count)| count).sum::<u64>();
+            let count =
+                rest.kills(sample.level) + below.iter().map(|(_, count)| count).sum::<u64>();
             // The counters miss single kills in removed containers, beside kills of whole ones.
             let count = count.max(told.copied().unwrap_or(0));
             kills.insert(path.as_str(), count);
@@ -77,7 +80,11 @@ mod tests {
 
     #[test]
     fn an_older_kernel_counts_no_more_kills_than_limits_that_fired() {
-        let kills = |processes, ooms| KillCounters { processes, groups: None, ooms }.kills();
+        let of_node = KillCounters { processes: 5, groups: None, ooms: Some(0) };
+        assert_eq!(of_node.kills(Level::Pod), 1);
+        let kills = |processes, ooms| {
+            KillCounters { processes, groups: None, ooms }.kills(Level::Container)
+        };
         assert_eq!(
             [kills(8, Some(4)), kills(1, Some(3)), kills(2, Some(0)), kills(2, None)],
             [4, 1, 2, 2]

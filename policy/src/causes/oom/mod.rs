@@ -34,11 +34,12 @@ pub fn causes(evidence: &PodEvidence<'_>, logs: &Logs, told: &mut Told) -> Vec<C
         }
     }
     told.kills_counted = told.kills_counted.max(evidence.counted.unwrap_or(0));
-    if logs.kernel.is_some() {
-        let ids = removed.iter().chain(&evidence.runs).map(|run| run.id.as_str());
-        let known: BTreeSet<&str> = ids.chain(evidence.pod.ids()).map(key_of).collect();
-        told.runs.retain(|key, _| known.contains(key.as_str()));
-    }
+    let ids = removed.iter().chain(&evidence.runs).map(|run| run.id.as_str());
+    let known: BTreeSet<&str> = ids.chain(evidence.pod.ids()).map(key_of).collect();
+    // A log that was not read may still have the kills of a removed run.
+    told.runs.retain(|key, run| {
+        known.contains(key.as_str()) || (run.kills > 0 && logs.kernel.is_none())
+    });
 
     // The pod's counter may have shown a kill before anything said whose it was.
     let (mut left, mut causes) = (told.kills() - before, Vec::new());
