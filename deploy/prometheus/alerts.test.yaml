@@ -12,6 +12,7 @@ tests:
       - {series: 'cgward_rule_actions_total{rule="driver", action="repaired"}', values: 0+1x60}
       - {series: 'cgward_rule_actions_total{rule="driver", action="refused"}', values: 7+0x60}
       - {series: 'cgward_oom_kills_total{level="container"}', values: 0+1x60}
+      - {series: 'cgward_oom_kills_total{level="unknown"}', values: 0+1x60}
       - {series: 'cgward_oom_kills_total{level="pod"}', values: 3+0x60}
       - {series: 'cgward_throttled_ratio{level="container"}', values: 1+0x60}
       - {series: 'cgward_throttled_ratio{level="pod"}', values: 0.1+0x20 1+0x9 0.1+0x30}

@@ -56,7 +56,7 @@ groups:
 
       # A container that reaches its own limit is its owner's matter, so these two leave that out.
       - alert: CgwardOomKilledByAncestor
-        expr: increase(cgward_oom_kills_total{level!="container"}[15m]) > 0
+        expr: increase(cgward_oom_kills_total{level=~"pod|qos|node"}[15m]) > 0
         labels: {severity: warning}
         annotations:
           summary: On {{ $labels.instance }}, a container below its own memory limit was killed by one at the {{ $labels.level }} level.

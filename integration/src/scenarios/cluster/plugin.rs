@@ -25,10 +25,14 @@ fn plugin(t: &Trial) -> Result<()> {
     for (arguments, code, expected) in [
         (&["why", "hog"][..], 1, "the container's memory limit of 24Mi fired"),
         (&["why", "default/hog/app", "-o", "json"], 1, r#""id": "oom-killed""#),
-        (&["tree"], 0, "   agent "),
+        (&["why"], 1, "default/hog/app  lab   oom-killed"),
+        (&["why", "ds/cgward"], 0, "On the node lab:"),
+        (&["doctor"], 0, "it answers, with"),
+        (&["events", "--since=1h"], 0, "No events."),
+        (&["tree"], 0, "/agent "),
         (&["drift", "--node", "lab"], 0, "of 1 running containers"),
         (&["drift", "--node=elsewhere"], 2, "no agent runs on the node elsewhere"),
-        (&["why", "absent"], 2, "cannot find the node of absent"),
+        (&["why", "hogg"], 64, "The nearest: default/hog"),
     ] {
         let output = cluster.plugin(arguments)?;
         let text = String::from_utf8([output.stdout, output.stderr].concat())?;
@@ -59,6 +63,11 @@ fn plugin(t: &Trial) -> Result<()> {
             .get_raw(&format!("/api/v1/namespaces/default/pods/{agent}:9643/proxy/metrics"))?
             .contains(series))
     }))?;
+
+    cluster.kubectl(&["delete", "pod", "hog"])?;
+    t.sh("dmesg --clear")?;
+    let of_the_past = String::from_utf8(cluster.plugin(&["why", "hog"])?.stdout)?;
+    ensure!(of_the_past.contains("limit of 24Mi fired"), "of a deleted pod: {of_the_past}");
 
     let id = t.cri.crictl(&["ps", "--quiet", "--name", "agent"])?;
     t.cri.crictl(&["stop", "--timeout", "60", &id])?;
