@@ -1,5 +1,5 @@
 #!/bin/sh
-# Packs the two static programs into the chart's OCI image, with no container engine.
+# Packs the three static programs into the chart's OCI image, with no container engine.
 # The same programs give the same bytes. `ctr images import`, skopeo and `docker load` read it.
 set -eu
 
@@ -28,9 +28,9 @@ trap 'exit 1' HUP INT TERM
 work=$(realpath -- "$work")
 mkdir -p "$work/root/usr/local/bin" "$work/image/blobs/sha256"
 
-for program in cgward containerd-shim-cgward-v2; do
+for program in cgward containerd-shim-cgward-v2 cgward-publisher; do
     file=$binaries/$program
-    [ -f "$file" ] || fail "$file is missing; build both programs first"
+    [ -f "$file" ] || fail "$file is missing; \`make dist\` builds all three programs"
     [ "$(od -An -tu2 -j18 -N2 -- "$file" 2>/dev/null | tr -d ' ')" = $machine ] ||
         fail "$file is not a program for $arch"
     # The name of a dynamic loader follows the program headers.

@@ -23,13 +23,15 @@ if [ $# = 0 ]; then
     }
 fi
 
-# Rust ships musl and a linker for it, and no crate here has C code, so no cross compiler is needed.
+# Rust ships musl and a linker for it. Only the publisher has C code, which clang compiles for arm64.
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_MUSL_LINKER=rust-lld
 # The man pages come from the build that runs here.
 export CGWARD="$target/x86_64-unknown-linux-musl/release/cgward"
 build() {
     has_target "$1"
     cargo build --locked --release --target "$1"
+    # Apart, so that the features which it asks of shared crates do not get into the shim.
+    cargo build --locked --release --target "$1" --package cgward-publisher
 }
 build x86_64-unknown-linux-musl
 
@@ -38,7 +40,10 @@ rm -rf -- "$staged"
 for arch; do
     case $arch in
     amd64) triple=x86_64-unknown-linux-musl ;;
-    arm64) triple=aarch64-unknown-linux-musl && build $triple ;;
+    arm64)
+        command -v clang >/dev/null || { echo 'dist: arm64 needs clang; install it' >&2 && exit 1; }
+        triple=aarch64-unknown-linux-musl && build $triple
+        ;;
     *) echo "dist: the architecture is '$arch'; give amd64 or arm64" >&2 && exit 64 ;;
     esac
     for format in tarball deb rpm; do

@@ -97,6 +97,11 @@ impl PodHistory {
         if count > 0 { Added::New(count) } else { Added::Continued }
     }
 
+    /// Whether the incident that was noted last has the words of this cause.
+    pub fn ends_with(&self, cause: &Cause) -> bool {
+        self.incidents.last().is_some_and(|it| it.cause.finding == cause.finding)
+    }
+
     /// The oldest episodes of one kind become one, so that no count is lost.
     fn shorten(&mut self) {
         while self.incidents.len() > MOST_INCIDENTS {

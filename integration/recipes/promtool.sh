@@ -1,6 +1,6 @@
 #!/bin/sh
-# Unpacks promtool into the current directory. Installing its package could start a Prometheus.
+# Unpacks promtool or prometheus into the current directory. Installing its package could start a Prometheus.
 set -eu
-apt-get download promtool 2>/dev/null || apt-get download prometheus
-dpkg-deb --fsys-tarfile ./*.deb | tar --extract --strip-components 3 ./usr/bin/promtool
+apt-get download "$1" 2>/dev/null || apt-get download prometheus
+dpkg-deb --fsys-tarfile ./*.deb | tar --extract --strip-components 3 "./usr/bin/$1"
 rm ./*.deb

@@ -22,12 +22,16 @@ pub fn set_up_agent(t: &Trial, options: &str) -> Result<()> {
 
 /// Restarts containerd with NRI, and with this much time for each answer of a plugin.
 pub fn switch_nri_on(t: &Trial, timeout_seconds: u32) -> Result<()> {
-    t.sh(format!(
+    t.sh(switching_nri_on(timeout_seconds))?;
+    t.wait_for_containerd()
+}
+
+pub fn switching_nri_on(timeout_seconds: u32) -> String {
+    format!(
         r#"printf '[plugins."io.containerd.nri.v1.nri"]\ndisable = false\nplugin_request_timeout = "{timeout_seconds}s"\n' \
             >>/etc/containerd/config.toml
         systemctl restart containerd"#
-    ))?;
-    t.wait_for_containerd()
+    )
 }
 
 pub struct Plugin<'t>(pub &'t Trial);

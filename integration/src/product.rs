@@ -80,20 +80,31 @@ impl Product {
     }
 
     pub fn build(release: bool) -> Result<Self> {
+        Self::read(Self::compile(release, &[])?)
+    }
+
+    /// The third program of the chart's image. Few scenarios need it, and it is slow to compile.
+    pub fn publisher() -> Result<PathBuf> {
+        let mut built = Self::compile(true, &["--package", "cgward-publisher"])?;
+        built.pop().context("cargo named no program")
+    }
+
+    fn compile(release: bool, selection: &[&str]) -> Result<Vec<PathBuf>> {
         let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
             .current_dir(cache::source_dir().join(".."))
             .args(["build", "--target", "x86_64-unknown-linux-musl"])
             .args(["--profile", if release { "release" } else { "lab" }])
+            .args(selection)
             .arg("--message-format=json-render-diagnostics")
             .stderr(Stdio::inherit())
             .output()
             .context("running cargo")?;
-        ensure!(output.status.success(), "the shim and cgward did not build");
+        ensure!(output.status.success(), "the programs did not build");
         let mut paths = Vec::new();
         for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
             paths.extend(message?["executable"].as_str().map(PathBuf::from));
         }
-        Self::read(paths)
+        Ok(paths)
     }
 
     fn read(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self> {

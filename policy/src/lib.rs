@@ -21,6 +21,7 @@ pub mod node;
 pub mod oom;
 pub mod path;
 pub mod plan;
+pub mod pod_events;
 pub mod pod_limits;
 pub mod pods;
 pub mod quantity;

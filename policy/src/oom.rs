@@ -20,6 +20,8 @@ pub struct Kill {
     pub scope: Option<OomScope>,
     /// The memory limit of the scope's cgroup at that moment.
     pub limit: Option<u64>,
+    /// Only the NUMA nodes were full to which a cpuset or a memory policy bound the one who asked.
+    pub is_of_numa_nodes: bool,
 }
 
 /// Whose memory ran out.
@@ -68,6 +70,9 @@ impl Kill {
             (Some(level), Some(_)) => {
                 format!("{} memory limit{} fired", level.owner(), amount.unwrap_or_default())
             }
+            (Some(_), None) if self.is_of_numa_nodes => {
+                "some of the node's NUMA nodes ran out of memory".to_owned()
+            }
             (Some(_), None) => "the node ran out of memory".to_owned(),
             (None, _) => "the kernel does not show whose limit fired".to_owned(),
         };
@@ -77,6 +82,10 @@ impl Kill {
             }
             Some(Level::Pod) => {
                 "raise the pod's memory limit; if the pod did not ask for this one, `cgward drift` shows that"
+            }
+            Some(_) if self.is_of_numa_nodes => {
+                "the others may have had room; widen the cpuset.mems or the memory policy that binds \
+                 processes to these, or run fewer on them"
             }
             Some(_) => {
                 "raise the memory requests of the pods that use more than they request, or run fewer here; \

@@ -49,8 +49,24 @@ impl Cri {
         self.command("RemovePodSandbox", &by_id(id)).await
     }
 
+    /// Where very many have exited, the list is too large for one answer, and is asked pod by pod.
     pub async fn list_containers(&self) -> Result<Vec<Container>, Error> {
-        Ok(self.call::<ListContainersResponse>("ListContainers", &Empty::new()).await?.containers)
+        match self.containers_of("").await {
+            Err(Error::TooLarge | Error::Status { code: Code::ResourceExhausted, .. }) => {}
+            all => return all,
+        }
+        let mut all = Vec::new();
+        for pod in self.list_pods().await? {
+            all.extend(self.containers_of(&pod.id).await?);
+        }
+        Ok(all)
+    }
+
+    /// An empty id means every pod.
+    async fn containers_of(&self, pod_id: &str) -> Result<Vec<Container>, Error> {
+        let filter = ContainerFilter { pod_sandbox_id: pod_id.to_owned(), ..Default::default() };
+        let request = ListContainersRequest { filter: Some(filter).into(), ..Default::default() };
+        Ok(self.call::<ListContainersResponse>("ListContainers", &request).await?.containers)
     }
 
     pub async fn container_status(&self, id: &str) -> Result<ContainerStatus, Error> {

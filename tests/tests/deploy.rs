@@ -10,9 +10,9 @@ fn deploy(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy").join(path)
 }
 
-/// Packs two files that begin as an amd64 program does.
+/// Packs three files that begin as an amd64 program does.
 fn image(directory: &Path, tail: &str, arch: &str, name: &str) -> (Option<i32>, String) {
-    for program in ["cgward", "containerd-shim-cgward-v2"] {
+    for program in ["cgward", "containerd-shim-cgward-v2", "cgward-publisher"] {
         let start = [b"\x7fELF".as_slice(), &[0; 14], &[62, 0], tail.as_bytes()].concat();
         fs::write(directory.join(program), start).unwrap();
     }
@@ -48,7 +48,7 @@ fn programs_that_could_not_run_in_the_image_are_refused_and_nothing_is_left() {
         let directory = tempfile::tempdir().unwrap();
         let (code, errors) = image(directory.path(), tail, arch, name);
         assert!(code != Some(0) && errors.contains(complaint), "{errors}");
-        assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 3);
     }
 }
 

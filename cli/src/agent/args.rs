@@ -44,6 +44,9 @@ pub struct Args {
     /// Keep no history of incidents for `cgward why`
     #[arg(long, conflicts_with = "history_dir")]
     pub(super) no_history: bool,
+    /// Hand Kubernetes Events to the chart's publisher, which runs as this user
+    #[arg(long, value_name = "UID", hide = true, conflicts_with_all = ["once", "sysroot"])]
+    pub(super) publisher_uid: Option<u32>,
     #[command(flatten)]
     pub(super) nri: nri::Args,
     #[command(flatten)]

@@ -11,6 +11,7 @@ use cgward_policy::oom::OOM_KILLED;
 use cgward_policy::usage::effects::{ByLevel, Effects};
 
 use super::nri::{Health, Reason};
+use super::pod_events::{Calls, Figures};
 use super::repairer::Outcomes;
 use super::scan::State;
 use crate::label::Handler;
@@ -28,6 +29,10 @@ const DRIFTED: Family = Family {
 const DRIFTED_CGROUPS: Family = Family {
     name: "cgward_drifted_cgroups",
     help: "Cgroups of a level that are not as asked, or will not be after a reload.",
+};
+const UNENFORCED: Family = Family {
+    name: "cgward_unenforced_limits",
+    help: "Limits that were asked and are not in force now, and containers outside their pod.",
 };
 /// Each of these three is for the whole node, then for one pod.
 const OOM_KILLS: [Family; 2] = families(
@@ -64,6 +69,14 @@ const NRI_WAITING: Family = Family {
 const NRI_CALLS: Family = Family {
     name: "cgward_nri_calls_total",
     help: "containerd's calls to the NRI plugin, by whether the checks ended in time, ended late or failed.",
+};
+const EVENT_CALLS: Family =
+    Family { name: "cgward_event_calls_total", help: "The publisher's calls to the API server." };
+const EVENTS_PENDING: Family =
+    Family { name: "cgward_events_pending", help: "Kubernetes Events that wait to be published." };
+const EVENTS_DROPPED: Family = Family {
+    name: "cgward_events_dropped_total",
+    help: "Kubernetes Events that were given up, since too many waited or the API server rejected them.",
 };
 const LAST_SCAN: Family = Family {
     name: "cgward_last_scan_timestamp_seconds",
@@ -132,12 +145,15 @@ pub fn render(state: &State, repairs: Option<&Outcomes>, last_good: Option<Syste
             figures.of_node.iter().map(|(level, figure)| ([level.to_string()], figure)),
         )
     });
+    let unenforced = state.cgroups.iter().filter(|drift| drift.is_unenforced()).count();
+    let unenforced = (state.is_good || unenforced > 0).then_some(([""; 0], unenforced));
     let incidents = || state.incidents.by_cause.iter();
     let kills = incidents().filter(|((id, _), _)| *id == OOM_KILLED);
     [
         FINDINGS.text(["id", "status"], findings),
         DRIFTED.text(["resource"], drifted(state, &state.checked_files, resource_of_container)),
         DRIFTED_CGROUPS.text(["level"], drifted(state, &state.checked_levels, level_of_cgroup)),
+        UNENFORCED.text([], unenforced),
         INCIDENTS.text(
             ["cause", "level"],
             incidents().map(|(&(id, level), count)| ([id.to_owned(), label(level)], count)),
@@ -148,9 +164,18 @@ pub fn render(state: &State, repairs: Option<&Outcomes>, last_good: Option<Syste
         SHIMS.text(["version"], state.shims.iter().map(|(version, &count)| ([version], count))),
         HANDLER.single((state.handler == Handler::Works).into()),
         repairs.unwrap_or_default(),
+        state.pod_events.map(of_pod_events).unwrap_or_default(),
         last_scan(last_good),
     ]
     .concat()
+}
+
+fn of_pod_events(Figures { calls, pending, dropped }: Figures) -> String {
+    let Calls { published, rejected, failed } = calls;
+    let calls = [(["published"], published), (["rejected"], rejected), (["failed"], failed)];
+    EVENT_CALLS.text(["result"], calls)
+        + &EVENTS_PENDING.single(pending as u64)
+        + &EVENTS_DROPPED.single(dropped)
 }
 
 pub fn of_plugin(Health { waiting, in_time, late, failed }: Health) -> String {
@@ -242,6 +267,7 @@ mod tests {
             r#"cgward_drifted_containers{resource="memory.max"} 2"#,
             r#"cgward_drifted_containers{resource="pids.max"} 0"#,
             r#"cgward_drifted_cgroups{level="container"} 2"#,
+            "cgward_unenforced_limits 2",
             "cgward_handler_working 0",
             "cgward_last_scan_timestamp_seconds 0",
         ];
@@ -263,6 +289,7 @@ mod tests {
         let manual = include_str!("../../../docs/fleet.md");
         let text = render(&State::default(), Some(&Outcomes::default()), None)
             + &of_pods(&State::default())
+            + &of_pod_events(Figures::default())
             + &of_plugin(Health::default());
         let names: BTreeSet<_> = text
             .lines()

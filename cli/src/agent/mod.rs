@@ -8,6 +8,7 @@ mod log;
 mod metrics;
 pub mod nri;
 pub mod on_host;
+mod pod_events;
 mod repairer;
 mod scan;
 mod schedule;
@@ -83,7 +84,7 @@ async fn watch_node(
     }
     let interval = Duration::from_secs(args.interval);
     let mut repairer = args.repair.then(|| Repairer::new(args.max_repairs, interval));
-    let mut publisher = Publisher { args, page, last_good: None };
+    let mut results = Results { args, page, last_good: None };
     let (mut schedule, mut log) = (Schedule::new(interval, Instant::now()), FaultLog::default());
     let mut health = plugin.as_ref().map(|plugin| *plugin.health.borrow());
     loop {
@@ -118,13 +119,14 @@ async fn watch_node(
         if let (Some(repairer), Some(monitor)) = (&mut repairer, &mut scanner.monitor) {
             // `stop` must not cancel this: half a repair leaves limits reset, or a container frozen.
             repairer.repair(monitor, work.pass, &looked_at, &mut scanner.state).await;
+            scanner.tell_of_limits();
         }
         // After the repairs, which must not wait for a sample or a disk.
         scanner.record(&work).await;
         let state = &mut scanner.state;
-        let failure = publisher.publish(state, is_scan, repairer.as_ref()).err();
+        let failure = results.publish(state, is_scan, repairer.as_ref()).err();
         if args.once {
-            return failure.map_or_else(|| publisher.conclude(state, global), Err);
+            return failure.map_or_else(|| results.conclude(state, global), Err);
         }
         let failure = failure.map(|error| trouble("textfile", &error));
         log.since_last(state.findings().chain(&failure)).iter().for_each(|line| note(line));
@@ -137,13 +139,13 @@ fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
-struct Publisher<'a> {
+struct Results<'a> {
     args: &'a Args,
     page: watch::Sender<Page>,
     last_good: Option<SystemTime>,
 }
 
-impl Publisher<'_> {
+impl Results<'_> {
     /// Fails only if the textfile cannot be written.
     fn publish(
         &mut self,

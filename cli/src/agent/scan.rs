@@ -18,6 +18,7 @@ use cgward_node::doctor;
 use cgward_node::root::Root;
 use cgward_policy::config::Config;
 use cgward_policy::drift::Drift;
+use cgward_policy::event::Event;
 use cgward_policy::finding::{Finding, Status};
 use cgward_policy::level::Level;
 use cgward_policy::usage::UNKNOWN;
@@ -27,6 +28,7 @@ use tokio::time::timeout;
 use super::args::Args;
 use super::incidents::IncidentCounts;
 use super::limits::LimitWatch;
+use super::pod_events::{Figures, PodEvents};
 use super::schedule::{Schedule, Work};
 use super::tally::{Counts, Tally};
 use super::{log, shims};
@@ -56,6 +58,7 @@ pub struct State {
     pub actions: Counts,
     pub effects: Effects,
     pub incidents: IncidentCounts,
+    pub pod_events: Option<Figures>,
     pub config: Config,
 }
 
@@ -116,6 +119,7 @@ pub struct Scanner<'a> {
     tally: Tally,
     limits: LimitWatch,
     pub recorder: Recorder,
+    pod_events: Option<PodEvents>,
     counts_pods: bool,
 }
 
@@ -134,6 +138,7 @@ impl<'a> Scanner<'a> {
             tally: Tally::default(),
             limits: LimitWatch::default(),
             recorder: Recorder::new(history, is_once),
+            pod_events: args.publisher_uid.map(PodEvents::start).transpose()?,
             counts_pods: args.pod_metrics,
             root,
             target,
@@ -145,8 +150,8 @@ impl<'a> Scanner<'a> {
     /// Returns the cgroups that it has looked at.
     pub async fn work(&mut self, work: &Work, schedule: &mut Schedule) -> BTreeSet<Identity> {
         let is_scan = work.pass >= Pass::Scan;
+        let refusals = if is_scan { self.count_events() } else { Vec::new() };
         if is_scan {
-            self.count_events();
             self.changes.iter_mut().for_each(|changes| changes.recover(work.pass == Pass::Full));
         }
         let has_examined = !work.examines_node || self.examine_node(schedule).await;
@@ -160,6 +165,10 @@ impl<'a> Scanner<'a> {
             }
         };
         self.state.is_good &= has_examined;
+        if let (Some(events), Some(monitor)) = (&self.pod_events, &self.monitor) {
+            events.add_refusals(&refusals, &monitor.inventory.pods);
+        }
+        self.tell_of_limits();
         let failure = self.changes.as_ref().and_then(Changes::failure);
         if self.changes.is_none() || failure.is_some() {
             schedule.doubt_everything();
@@ -171,15 +180,29 @@ impl<'a> Scanner<'a> {
         looked_at
     }
 
-    fn count_events(&mut self) {
-        let stamps = Stamps::take(&LiveHost::TOOL, [self.record.current_file()]);
+    /// A finding that is absent means that the limit holds only if every cgroup was looked at.
+    pub fn tell_of_limits(&self) {
+        if let (Some(events), Some(monitor)) = (&self.pod_events, &self.monitor)
+            && monitor.sees_the_node()
+            && monitor.inventory.pods_unknown.is_none()
+            && self.state.own.get(&Part::Cgroups).is_some_and(Vec::is_empty)
+        {
+            events.follow_limits(&self.state.cgroups, &monitor.inventory.pods);
+        }
+    }
+
+    /// Returns the refusals that are new.
+    fn count_events(&mut self) -> Vec<Event> {
+        let (stamps, mut refusals) =
+            (Stamps::take(&LiveHost::TOOL, [self.record.current_file()]), Vec::new());
         if stamps != self.record_stamps {
-            let read = self.record.read().map(|(events, _)| self.tally.add_new(&events));
+            let read = self.record.read().map(|(events, _)| refusals = self.tally.add_new(&events));
             self.record_stamps = if read.is_ok() { stamps } else { Stamps::default() };
             self.state
                 .report(Part::Record, read.err().map(|it| trouble("shim-record", &it.into())));
             self.state.actions = self.tally.counts().clone();
         }
+        refusals
     }
 
     /// Runs `doctor`, and finds the daemons anew. Says whether it ended in time.
@@ -263,7 +286,12 @@ impl<'a> Scanner<'a> {
             let outcome = within_deadline(looking).await.flatten();
             state.report(Part::Usage, unknown(outcome));
         }
-        for incident in recorder.finish(inventory, is_scan).await {
+        let news = recorder.finish(inventory, is_scan).await;
+        if let Some(events) = &self.pod_events {
+            events.add_incidents(&news);
+            state.pod_events = Some(events.figures());
+        }
+        for incident in news.into_iter().map(|it| it.cause).filter(|it| it.count != Some(0)) {
             state.incidents.add(&incident);
             if self.changes.is_some() {
                 note(&log::line(&incident.dated().finding));

@@ -1,4 +1,4 @@
-//! `/metrics` and `/healthz`. A request gets the last scan's text and never causes any work.
+//! `/metrics`, `/healthz` and `/readyz`. A request gets the last scan's text and never causes any work.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -57,8 +57,11 @@ impl Page {
                 (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
             }
             "/metrics" => (StatusCode::OK, self.all_metrics()),
-            "/healthz" if is_fresh => (StatusCode::OK, "ok\n".into()),
-            "/healthz" => {
+            "/readyz" if self.plugin.is_some_and(|it| it.waiting.is_some()) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the NRI plugin is not connected\n".into())
+            }
+            "/healthz" | "/readyz" if is_fresh => (StatusCode::OK, "ok\n".into()),
+            "/healthz" | "/readyz" => {
                 (StatusCode::SERVICE_UNAVAILABLE, "no recent scan reached the containers\n".into())
             }
             _ => (StatusCode::NOT_FOUND, "see /metrics and /healthz\n".into()),

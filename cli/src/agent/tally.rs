@@ -31,11 +31,14 @@ impl Default for Tally {
 }
 
 impl Tally {
-    pub fn add_new(&mut self, record: &[Event]) {
-        for Event { note, .. } in self.reader.among(record) {
+    /// Returns the refusals among them.
+    pub fn add_new(&mut self, record: &[Event]) -> Vec<Event> {
+        let new = self.reader.among(record);
+        for Event { note, .. } in &new {
             *self.counts.entry((note.finding.id.clone(), note.action.to_string())).or_default() +=
                 1;
         }
+        new.into_iter().filter(|it| it.note.action == Outcome::Refused).cloned().collect()
     }
 
     pub fn counts(&self) -> &Counts {

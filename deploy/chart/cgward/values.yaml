@@ -42,6 +42,13 @@ repair:
   enabled: false
   maxPerMinute: 30
 
+events:
+  # Publish causes as Kubernetes Events on the Pod, from a second container that has no privileges.
+  enabled: false
+  resources:
+    requests: {cpu: 1m, memory: 8Mi}
+    limits: {memory: 64Mi}
+
 rollout:
   # How long a node's new pod must be ready before the next node's is replaced.
   minReadySeconds: 30

@@ -23,6 +23,8 @@ pub struct Parser {
     limit: Option<u64>,
     /// What the last summary line said of the kill that follows it.
     from_summary: Kill,
+    /// The kernel prints that line in pieces, between which another message can come.
+    unfinished: Option<String>,
 }
 
 impl Parser {
@@ -43,8 +45,14 @@ impl Parser {
             self.limit = kibibytes.parse::<u64>().ok()?.checked_mul(1024);
             return None;
         }
-        if let Some(summary) = text.strip_prefix("oom-kill:") {
-            self.from_summary = Self::summary(summary, self.limit.take())?;
+        let continued = || Some(self.unfinished.take_if(|_| text.starts_with([',', '/']))? + text);
+        if let Some(summary) = text.strip_prefix("oom-kill:").map(str::to_owned).or_else(continued)
+        {
+            self.unfinished = None;
+            match Self::summary(&summary, self.limit) {
+                Some(kill) => (self.from_summary, self.limit) = (kill, None),
+                None => self.unfinished = Some(summary).filter(|it| it.len() < MAX_RECORD_BYTES),
+            }
             return None;
         }
         let (cause, victim) = text.split_once("Killed process ")?;
@@ -52,6 +60,7 @@ impl Parser {
         if !(of_node || cause.is_empty() || cause.starts_with("Memory cgroup out of memory")) {
             return None;
         }
+        self.unfinished = None;
         let (pid, rest) = victim.split_once(" (")?;
         let pid = pid.parse().ok()?;
         let process = rest.rsplit_once(") total-vm").map(|(name, _)| name.to_owned());
@@ -71,6 +80,10 @@ impl Parser {
             victim_cgroup: Some(victim.to_owned()),
             limit: limit.filter(|_| fired.is_some()),
             scope: Some(fired.map_or(OomScope::Node, OomScope::Cgroup)),
+            is_of_numa_nodes: ["CPUSET,", "MEMORY_POLICY,"].iter().any(|constraint| {
+                text.strip_prefix("constraint=CONSTRAINT_")
+                    .is_some_and(|it| it.starts_with(constraint))
+            }),
             ..Kill::default()
         })
     }
@@ -159,6 +172,19 @@ mod tests {
         };
         let of_node = Kill { scope: Some(OomScope::Node), ..kill(42, "a (b)") };
         assert_eq!(found, [from_summary, kill(41, "dd"), of_node]);
+    }
+
+    #[test]
+    fn a_summary_is_read_across_another_message_and_has_its_constraint() {
+        let found = kills(&[
+            "6,1,2,c;oom-kill:constraint=CONSTRAINT_CPUSET,nodemask=(null),cpuset=c,mems_allowed=1\n",
+            "6,2,2,-;eth0: link up\n",
+            "4,3,2,c;,global_oom,task_memcg=\n",
+            "4,4,2,c;/pod/a,task=x,pid=40,uid=0\n",
+            "3,5,3,-;Out of memory: Killed process 40 (x) total-vm:1kB\n",
+        ]);
+        let (victim_cgroup, scope) = (Some("/pod/a".into()), Some(OomScope::Node));
+        assert_eq!(found, [Kill { victim_cgroup, scope, is_of_numa_nodes: true, ..kill(40, "x") }]);
     }
 
     #[test]

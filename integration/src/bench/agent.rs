@@ -125,7 +125,11 @@ pub fn measure(
 }
 
 /// Each process's milliseconds of CPU in a minute, and its PSS every ten seconds.
-fn watch<const N: usize>(t: &Trial, pids: [u32; N], seconds: u64) -> Result<[(f64, Vec<f64>); N]> {
+pub fn watch<const N: usize>(
+    t: &Trial,
+    pids: [u32; N],
+    seconds: u64,
+) -> Result<[(f64, Vec<f64>); N]> {
     let (mut figures, began) = (pids.map(|_| (0.0, Vec::new())), Instant::now());
     for (pid, (cpu, _)) in pids.iter().zip(&mut figures) {
         *cpu = cpu_milliseconds(t, *pid)?;

@@ -8,6 +8,7 @@ mod latency;
 mod memory;
 mod output;
 mod plugin;
+mod publisher;
 mod table;
 mod tools;
 mod usage;
@@ -63,6 +64,7 @@ enum Part {
     Memory,
     Tools,
     Plugin,
+    Publisher,
 }
 
 /// Ratios are relative to the first.
@@ -88,18 +90,22 @@ impl Subject {
 
 /// Prints the results as a Markdown table.
 pub fn run(sizes: &Sizes) -> Result<()> {
+    let parts = if sizes.only.is_empty() { Part::value_variants() } else { &sizes.only };
     let node = Ingredients::gather(&nodes::BENCH)?;
+    let cluster =
+        parts.contains(&Part::Publisher).then(|| Ingredients::gather(&nodes::cluster::CLUSTER));
+    let cluster = cluster.transpose()?;
     let product =
         sizes.programs.as_deref().map_or_else(|| Product::build(true), Product::in_directory)?;
     let machine = Machine::acquire("the benchmark")?;
     table::begin(SHIMS.map(|shim| shim.name));
-    let parts = if sizes.only.is_empty() { Part::value_variants() } else { &sizes.only };
     let sizes_of = |part| if part == Part::Tools { &sizes.containers[..] } else { &[0] };
     for (part, size) in
         parts.iter().flat_map(|&part| sizes_of(part).iter().map(move |&it| (part, it)))
     {
         // What one part leaves on the node would slow the next.
-        let guest = machine.fresh(&node)?;
+        let node = cluster.as_ref().filter(|_| part == Part::Publisher).unwrap_or(&node);
+        let guest = machine.fresh(node)?;
         product.install(&guest, node.node)?;
         let t = Trial::new(guest, node.node, Setup::Cgward, true)?;
         match part {
@@ -109,6 +115,7 @@ pub fn run(sizes: &Sizes) -> Result<()> {
             Part::Memory => memory::measure(&t, sizes),
             Part::Tools => tools::measure(&t, sizes, size),
             Part::Plugin => plugin::measure(&t, sizes),
+            Part::Publisher => publisher::measure(&t),
         }?;
     }
     Ok(())

@@ -46,7 +46,8 @@ fn ensure_alarms(report: &Report, expected: &[&str]) -> Result<()> {
 
 fn ensure_why_names_the_limit(t: &Trial, pod: &Pod<'_>) -> Result<()> {
     let why = t.try_sh(format!("cgward why {}", pod.name))?;
-    ensure!(why.stdout.contains("/app: CPU unlimited, memory 256Mi (the pod's)"), "why: {why:?}");
+    let names_it = |line: &str| line.contains("/app: ") && line.contains("of 256Mi (the pod's)");
+    ensure!(why.stdout.lines().any(names_it), "why: {why:?}");
     Ok(())
 }
 

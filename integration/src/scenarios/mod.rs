@@ -5,7 +5,7 @@ use crate::scenario::Scenario;
 mod agent;
 mod bandwidth;
 mod clients;
-mod cluster;
+pub(crate) mod cluster;
 mod conformance;
 mod containerd_tests;
 mod delegation;
@@ -71,6 +71,10 @@ const TOPICS: &[&[Scenario]] = &[
     cluster::nri::SCENARIOS,
     cluster::release::SCENARIOS,
     cluster::plugin::SCENARIOS,
+    cluster::events::SCENARIOS,
+    cluster::rollout::SCENARIOS,
+    cluster::monitoring::SCENARIOS,
+    cluster::node_label::SCENARIOS,
     cluster::healthy_pods::SCENARIOS,
     unusual_nodes::SCENARIOS,
     rootless::SCENARIOS,

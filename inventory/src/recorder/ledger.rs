@@ -13,6 +13,7 @@ use cgward_policy::pods::Pod;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
+use super::News;
 use crate::Inventory;
 
 /// The agent waits so long for the disk, and then goes on while the write does.
@@ -32,7 +33,7 @@ pub struct Ledger {
     history: Option<History>,
     /// By uid.
     pods: BTreeMap<String, Entry>,
-    news: Vec<Cause>,
+    news: Vec<News>,
     /// Whether the first look's incidents count as news, and whether that look is over.
     tells_news: bool,
     has_caught_up: bool,
@@ -122,9 +123,16 @@ impl Ledger {
             let only_goes_on = added == Added::Continued && cause.count.is_none();
             entry.is_unsaved |=
                 !only_goes_on || entry.saved.is_none_or(|at| at.elapsed() >= RESAVE_AFTER);
-            if let Added::New(count) = added {
-                self.news.push(Cause { count: Some(count), ..cause });
-            }
+            let count = match added {
+                Added::New(count) => count,
+                // Whose kill this is the detail of is not known, if the history did not take it.
+                Added::Continued if cause.count.is_some() && !entry.history.ends_with(&cause) => {
+                    continue;
+                }
+                Added::Continued => 0,
+            };
+            self.news
+                .push(News { uid: uid.to_owned(), cause: Cause { count: Some(count), ..cause } });
         }
         entry.is_unsaved |= entry.history.told != before && !entry.history.incidents.is_empty();
     }
@@ -137,7 +145,7 @@ impl Ledger {
         })
     }
 
-    pub fn take_news(&mut self, has_looked: bool) -> Vec<Cause> {
+    pub fn take_news(&mut self, has_looked: bool) -> Vec<News> {
         let news = mem::take(&mut self.news);
         // What could not be stored will seem new to the next agent too.
         let tells_news = self.has_caught_up || (self.tells_news && self.failure.is_none());

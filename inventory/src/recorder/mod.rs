@@ -19,6 +19,13 @@ use crate::Inventory;
 use crate::changes::{Change, Changes};
 use crate::usage::Sampler;
 
+/// What has entered a pod's history.
+pub struct News {
+    pub uid: String,
+    /// Its count is zero if it only says more of an episode, or that one goes on.
+    pub cause: Cause,
+}
+
 pub struct Recorder {
     ledger: Ledger,
     endings: Endings,
@@ -57,8 +64,8 @@ impl Recorder {
         self.slowness.look(inventory, scanned, &mut self.ledger).await
     }
 
-    /// Writes what has changed, and returns the incidents that are new, each with its count.
-    pub async fn finish(&mut self, inventory: &Inventory, is_scan: bool) -> Vec<Cause> {
+    /// Writes what has changed, and returns it.
+    pub async fn finish(&mut self, inventory: &Inventory, is_scan: bool) -> Vec<News> {
         self.ledger.save(inventory, is_scan).await;
         self.ledger.take_news(self.endings.has_looked())
     }

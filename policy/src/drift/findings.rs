@@ -115,6 +115,15 @@ impl Drift {
         }
     }
 
+    /// Whether a workload runs without a limit that it asked for, at this moment. `memory.oom.group`
+    /// limits nothing, and every container of the stock shim loses it to a reload.
+    pub fn is_unenforced(&self) -> bool {
+        [DriftId::LimitLost, DriftId::OutsidePod].iter().any(|id| id.name() == self.finding.id)
+            && self.finding.status == Status::Fail
+            && !self.is_rounding
+            && self.resource.as_deref() != Some("memory.oom.group")
+    }
+
     pub fn is_unknown(&self) -> bool {
         self.finding.id == DriftId::Unknown.name()
     }

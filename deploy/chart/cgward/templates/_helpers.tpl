@@ -47,12 +47,19 @@ priorityClassName: {{ quote . }}
 {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}true{{ end }}
 {{- end }}
 
+{{- define "cgward.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* The pod shares the node's processes, so this is a user that no usual image or service has. */}}
+{{- define "cgward.publisherUser" -}}59643{{- end }}
+
 {{/* A container that runs cgward on the node. Takes the root context, a name and the arguments. */}}
 {{- define "cgward.container" -}}
 {{- $values := .root.Values -}}
 name: {{ .name }}
-image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $values.image.pullPolicy }}
+{{ include "cgward.image" .root }}
 args: {{ prepend .args "on-host" | toJson }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources: {{ toJson $values.agent.resources }}
@@ -99,6 +106,7 @@ securityContext:
 {{- $args = concat $args (list "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds))) }}
 {{- $args = append $args (printf "--listen=[::]:%d" (int $values.agent.port)) }}
 {{- if $values.agent.podMetrics }}{{ $args = append $args "--pod-metrics" }}{{ end }}
+{{- if ($values.events).enabled }}{{ $args = append $args (print "--publisher-uid=" (include "cgward.publisherUser" .)) }}{{ end }}
 {{- if $nri.enabled }}{{ $args = append $args "--nri" }}{{ end }}
 {{- if $nri.enforce }}{{ $args = append $args "--nri-enforce" }}{{ end }}
 {{- if and $nri.enabled $nri.noWait }}{{ $args = append $args "--nri-no-wait" }}{{ end }}

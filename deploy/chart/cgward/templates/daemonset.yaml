@@ -23,6 +23,7 @@ spec:
           {{- $_ := set $annotations (print "container.apparmor.security.beta.kubernetes.io/" .) "unconfined" }}
         {{- end }}
       {{- end }}
+      {{- $_ := set $annotations "kubectl.kubernetes.io/default-container" "agent" }}
       annotations: {{ toJson $annotations }}
     spec:
       {{- include "cgward.pod" . | nindent 6 }}
@@ -38,5 +39,31 @@ spec:
           ports:
             - {name: metrics, containerPort: {{ int $values.agent.port }}}
           readinessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
+      {{- if ($values.events).enabled }}
+        - name: publisher
+          {{- include "cgward.image" . | nindent 10 }}
+          command: [/usr/local/bin/cgward-publisher]
+          env: [{name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson ($values.events.resources | default dict) }}
+          volumeMounts: [{name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}]
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: {{ include "cgward.publisherUser" . }}
+            runAsGroup: {{ include "cgward.publisherUser" . }}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+      serviceAccountName: {{ include "cgward.name" . }}-events
+      # What an automatic mount would have, but only in the publisher's container.
+      volumes:
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+              - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
+      {{- end }}

@@ -130,7 +130,7 @@ fn no_watches(t: &Trial) -> Result<()> {
     start(t, "--interval 3600")?;
     let needed: usize = watches()?.parse()?;
     t.note(format!("it takes {needed} watches for one pod"));
-    let scarce = format!("max_user_watches={}", 2 * needed - 2);
+    let scarce = format!("max_user_watches={}", needed * 3 / 2);
     // With the third there are enough, but the kubelet would be left too few.
     for setting in ["max_user_watches=1", "max_user_instances=1", &scarce] {
         t.sh(format!("sysctl fs.inotify.{setting}"))?;

@@ -6,8 +6,9 @@ use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::process::Command;
 
-use crate::cache::{Recipe, output_of};
+use crate::cache::output_of;
 use crate::cluster::deploy_dir;
+use crate::cluster::prometheus::PROMTOOL;
 use crate::plugin::set_up_agent;
 use crate::prelude::*;
 
@@ -19,7 +20,6 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("agent/outages", outages).long_on(&["v2"]),
 ];
 
-const PROMTOOL: Recipe = Recipe::new("promtool", &["recipes/promtool.sh"]);
 const TEXTFILE: &str = "/run/cgward.prom";
 const LAST_SCAN: &str = "cgward_last_scan_timestamp_seconds";
 

@@ -1,11 +1,15 @@
 //! The Helm chart, and pods under a real Kubernetes.
 
+pub mod events;
 pub mod healthy_pods;
 pub mod in_a_container;
+pub mod monitoring;
+pub mod node_label;
 pub mod nri;
 pub mod plugin;
 pub mod pods;
 pub mod release;
+pub mod rollout;
 pub mod values;
 
 use crate::cluster::Cluster;
@@ -22,6 +26,23 @@ pub fn pod(name: &str, class: Option<&str>, resources: Value) -> Value {
         "automountServiceAccountToken": false,
         "containers": [{"name": "app", "image": IMAGE, "command": ["sh", "-c", script], "resources": resources}],
     }})
+}
+
+/// A pod on this node whose container runs `script`, in an emptyDir.
+fn running(name: &str, node: &str, script: &str, limits: Value) -> Value {
+    let mut pod = pod(name, None, json!({"limits": limits}));
+    let spec = &mut pod["spec"];
+    (spec["nodeName"], spec["terminationGracePeriodSeconds"]) = (json!(node), json!(1));
+    spec["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    let app = &mut spec["containers"][0];
+    (app["command"][2], app["workingDir"]) = (json!(script), json!("/data"));
+    app["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    pod
+}
+
+/// Switches NRI on, which the cluster's containerd 1.7 has off.
+fn switch_nri_on(cluster: &Cluster, node: &str) -> Result<()> {
+    cluster.on(node, &crate::plugin::switching_nri_on(crate::plugin::PATIENT)).map(drop)
 }
 
 fn runtime_class(name: &str, handler: &str) -> Value {

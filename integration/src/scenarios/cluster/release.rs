@@ -26,8 +26,9 @@ fn release(t: &Trial) -> Result<()> {
     let limited = json!({"limits": {"memory": "64Mi"}});
     cluster.run(&[pod("stock", None, limited.clone())])?;
     cluster.release("install", "agent.intervalSeconds=60")?;
-    let left = t.sh("find /usr/local/bin /etc /var/lib -maxdepth 4 -name '*cgward*' -not -path '/var/lib/kubelet/*'")?;
+    let left = t.sh("find /usr/local/bin /etc /var/lib -maxdepth 4 -name '*cgward*' -not -path '/var/lib/kubelet/*' -not -path /var/lib/cgward")?;
     ensure_eq("what observing left on the node", left.as_str(), "")?;
+    ensure_eq("what it keeps", t.sh("ls /var/lib/cgward")?.as_str(), "history")?;
     ensure_eq("containerd", (&t.read(CONFIG)?, &containerd()?), (&config, &first_containerd))?;
 
     // As the default, the handler also takes pods that name no class; but not the chart's own.

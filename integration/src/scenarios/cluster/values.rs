@@ -25,9 +25,21 @@ fn values(_: &Trial) -> Result<()> {
         "CgwardScanStale",
         "honorLabels: true",
         "\"uninstall\"",
+        "serviceAccount",
     ];
-    let (copies, restarts, repairs, pod_metrics, _job, class, label, alerts, own_labels, removes) =
-        marks.into();
+    let (
+        copies,
+        restarts,
+        repairs,
+        pod_metrics,
+        _job,
+        class,
+        label,
+        alerts,
+        own_labels,
+        removes,
+        token,
+    ) = marks.into();
     for (option, expected) in [
         ("--set=privileged=false", &[][..]),
         ("--set=install.enabled=true", &[copies, class]),
@@ -35,6 +47,7 @@ fn values(_: &Trial) -> Result<()> {
         ("--set=nri.enabled=true,nri.enforce=true", &[]),
         ("--set=install.enabled=true,install.restartContainerd=true", &[copies, restarts, class]),
         ("--set=repair.enabled=true", &[repairs]),
+        ("--set=events.enabled=true", &[token]),
         ("--set=agent.podMetrics=true", &[pod_metrics]),
         ("--set=runtimeClass.create=true,runtimeClass.requireLabel=true", &[class, label]),
         ("--set=runtimeClass.create=true --api-versions=nfd.k8s-sigs.io/v1alpha1", &[class, label]),

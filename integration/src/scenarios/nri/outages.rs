@@ -101,6 +101,8 @@ fn full_node(t: &Trial) -> Result<()> {
     t.note(format!("it had adopted {CONTAINERS} containers after {:.0?}", began.elapsed()));
     wait_for_adoption(&app)?;
     let log = log()?;
-    ensure!(!log.contains("containers start unchecked"), "it lost its connection:\n{log}");
+    // Before that, a synchronization of so many that is merely slow gets such a line too.
+    let (_, connected) = log.split_once("NRI: connected").context("the first connection")?;
+    ensure!(!connected.contains("containers start unchecked"), "it lost its connection:\n{log}");
     Ok(())
 }

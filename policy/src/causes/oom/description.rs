@@ -50,6 +50,12 @@ pub fn describe(evidence: &PodEvidence<'_>, run: &Run<'_>, logs: &Logs, news: Ne
     });
     cause.finding.cgroup.take_if(|cgroup| cgroup.is_empty());
     cause.finding.bound_by.take_if(|cgroup| cgroup.is_empty());
+    // A pod of one container has that container's limit, which is not known of a removed one.
+    let is_removed = run.ending.is_none() && run.chain.is_none() && !run.is_sandbox;
+    if cause.finding.level == Some(Level::Pod) && is_removed && run.memory_limit.is_none() {
+        cause.finding.level = None;
+        cause.finding.remedy = Some(format!("raise {MEMORY_LIMIT}, or use less"));
+    }
     let level = cause.finding.level;
     cause.value = kill
         .limit
@@ -111,8 +117,9 @@ pub fn describe(evidence: &PodEvidence<'_>, run: &Run<'_>, logs: &Logs, news: Ne
     let at_its_end = run.ending.as_ref().filter(|_| is_killed).map(|ending| ending.time);
     let untold = run.kills_in(logs).skip(earlier.try_into().unwrap_or(usize::MAX));
     let times: Vec<_> = untold.filter_map(|it| it.time).collect();
-    let time = times.last().copied().or(recorded.and_then(|it| it.at())).max(at_its_end);
-    let first_time = times.first().copied().filter(|_| count > 1).or(time).map(Timestamp);
+    // The log's clock can drift from the wall clock, by which CRI and the shim go.
+    let time = at_its_end.or(times.last().copied()).or(recorded.and_then(|it| it.at()));
+    let first_time = times.first().copied().filter(|_| count > 1).or(time).min(time).map(Timestamp);
     let cause = cause.of(Some(run.id.as_str()).filter(|id| !id.is_empty()), &run.subject);
     Cause { first_time, ..cause.occurred(count, time) }
 }
@@ -268,6 +275,17 @@ mod tests {
         assert!(
             message.ends_with("so the application did not run")
                 && remedy.contains("too small even to start")
+        );
+    }
+
+    #[test]
+    fn the_level_is_unknown_if_the_pods_limit_may_have_been_a_removed_containers() {
+        let pod = pod(true, &[]);
+        let evidence = PodEvidence { pod: &pod, runs: Vec::new(), chain: None, counted: None };
+        let finding = only(&evidence, &logs(&[kill(OWN, POD, 24, 100)], &[])).finding;
+        assert!(
+            finding.level.is_none() && finding.message.contains("of 24Mi fired"),
+            "{finding:?}"
         );
     }
 

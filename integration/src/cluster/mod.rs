@@ -1,11 +1,14 @@
 //! The `cluster` node's API, driven by kubectl and helm. Like crictl, they run on the host.
 
+pub mod prometheus;
+
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::OnceLock;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
@@ -15,7 +18,8 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::cache::{self, output_of};
 use crate::guest::Forward;
 use crate::nodes::cluster::{CONTROL_PLANE, HELM};
-use crate::trial::Trial;
+use crate::product::Product;
+use crate::trial::{Trial, wait_until};
 
 const TIMEOUT: &str = "--timeout=300s";
 
@@ -39,6 +43,7 @@ pub struct Cluster<'t> {
     home: TempDir,
     programs: PathBuf,
     listener: TcpStream,
+    second_node: OnceLock<()>,
     _forward: Forward,
 }
 
@@ -67,7 +72,61 @@ impl<'t> Cluster<'t> {
                 thread::spawn(move || relay(&client, &server));
             }
         });
-        Ok(Self { trial, home, programs, listener, _forward: forward })
+        Ok(Self {
+            trial,
+            home,
+            programs,
+            listener,
+            second_node: OnceLock::new(),
+            _forward: forward,
+        })
+    }
+
+    /// Adds the node `second`, a container in the guest that starts as a copy of the first node.
+    pub fn add_second_node(&self) -> Result<()> {
+        self.trial.sh(include_str!("../../guest/tools/second-node.sh"))?;
+        self.second_node.get_or_init(|| ());
+        wait_until("the second node has registered", || Ok(self.get("node/second").is_ok()))?;
+        self.kubectl(&["wait", "--for=condition=Ready", TIMEOUT, "node/second"]).map(drop)
+    }
+
+    pub fn nodes(&self) -> &'static [&'static str] {
+        if self.second_node.get().is_some() { &["lab", "second"] } else { &["lab"] }
+    }
+
+    /// Runs a script as root on one of the nodes.
+    pub fn on(&self, node: &str, script: &str) -> Result<String> {
+        let enter = if node == "second" { "on-second" } else { "" };
+        self.trial.sh_with(&format!(r#"exec {enter} sh -ec "$1""#), &[script])
+    }
+
+    /// Runs commands as a user types them, in the checkout and with kubectl, the plugin and Helm.
+    pub fn typed(&self, script: &str) -> Result<String> {
+        let path =
+            [self.programs.clone(), HELM.build()?, deploy_dir(), "/usr/bin".into(), "/bin".into()];
+        let mut shell = client(Path::new("/bin/bash"), self.home.path());
+        shell.env("PATH", std::env::join_paths(path)?).current_dir(deploy_dir().join(".."));
+        output_of(shell.args([
+            "-e",
+            "-o",
+            "pipefail",
+            "-c",
+            &format!("{{ {script}\n}} 2>&1 | tee /dev/stderr"),
+        ]))
+    }
+
+    /// The name of the chart's pod on a node.
+    pub fn agent_on(&self, node: &str) -> Result<String> {
+        let on_node = format!("--field-selector=spec.nodeName={node}");
+        let selector = "--selector=app.kubernetes.io/name=cgward";
+        self.kubectl(&[
+            "get",
+            "pods",
+            "-A",
+            selector,
+            &on_node,
+            "-o=jsonpath={.items[0].metadata.name}",
+        ])
     }
 
     pub fn kubectl(&self, args: &[&str]) -> Result<String> {
@@ -153,12 +212,18 @@ impl<'t> Cluster<'t> {
             let program = self.trial.bytes_from(r#"exec cat "/lab/product/$1""#, &[name])?;
             fs::write(directory.join(name), [&program, mark.as_bytes()].concat())?;
         }
+        fs::copy(Product::publisher()?, directory.join("cgward-publisher"))?;
         let image = directory.join("image.tar");
         output_of(
             Command::new(deploy_dir().join("image.sh")).arg(directory).arg("amd64").arg(&image),
         )?;
-        let import = "exec ctr -n k8s.io images import -";
-        self.trial.capture(import, &[], &fs::read(image)?)?.success(import).map(drop)
+        let import = "ctr -n k8s.io images import -";
+        self.trial.capture(import, &[], &fs::read(&image)?)?.success(import)?;
+        if self.second_node.get().is_some() {
+            let import = format!("on-second {import}");
+            self.trial.capture(&import, &[], &fs::read(image)?)?.success(&import)?;
+        }
+        Ok(())
     }
 
     /// Adds to a failure what an operator would look at.

@@ -1,0 +1,149 @@
+//! Tells of a lost limit once, and once more when it is seen to hold again.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Occurrence, PodReference, RESTORED, Topic};
+use crate::drift::{Drift, DriftId};
+use crate::finding::Status;
+use crate::level::pod_uid_of;
+use crate::pods::Pod;
+
+/// For each container's id or cgroup's path, the files that have been told to be lost.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LostLimits(BTreeMap<String, BTreeMap<String, Topic>>);
+
+impl LostLimits {
+    /// `findings` are all of the node's that do not pass.
+    pub fn follow(&mut self, findings: &[Drift], pods: &[Pod], now: SystemTime) -> Vec<Occurrence> {
+        let mut news = Vec::new();
+        self.0.retain(|target, files| {
+            let has_ended = owner(target, pods).is_none();
+            files.retain(|file, topic| {
+                let in_doubt = |it: &Drift| {
+                    let is_lost = [DriftId::LimitLost, DriftId::OutsidePod]
+                        .map(DriftId::name)
+                        .contains(&it.finding.id.as_str());
+                    [target.as_str(), ""].contains(&it.target())
+                        && it.resource.as_ref().is_none_or(|resource| resource == file)
+                        && (is_lost || it.finding.status == Status::Unknown)
+                };
+                let holds = !has_ended && !findings.iter().any(in_doubt);
+                let topic = Topic { reason: RESTORED.to_owned(), ..topic.clone() };
+                let what = format!("{file} is as it was asked again");
+                news.extend(holds.then(|| Occurrence::new(topic, &what, None, now)));
+                !holds
+            });
+            !has_ended && !files.is_empty()
+        });
+        for drift in findings.iter().filter(|it| it.is_unenforced()) {
+            let (Some(file), Some(pod)) = (&drift.resource, owner(drift.target(), pods)) else {
+                continue;
+            };
+            let subject = drift.finding.subject.clone().unwrap_or_default();
+            let topic = Topic::new(pod, &subject, &drift.finding.id);
+            let files = self.0.entry(drift.target().to_owned()).or_default();
+            if files.insert(file.clone(), topic.clone()).is_none() {
+                news.push(lost(drift, file, topic, now));
+            }
+        }
+        news
+    }
+}
+
+/// The pod of a container or a cgroup, or `Some(None)` above the pods. `None` if it runs in no pod.
+fn owner(target: &str, pods: &[Pod]) -> Option<Option<PodReference>> {
+    let uid = pod_uid_of(target);
+    if uid.is_none() && target.starts_with('/') {
+        return Some(None);
+    }
+    let pod = pods.iter().find(|pod| {
+        pod.members()
+            .any(|it| it.is_running() && (it.id == target || uid.as_ref() == Some(&pod.uid)))
+    })?;
+    PodReference::new(&pod.subject, &pod.uid).map(Some)
+}
+
+fn lost(drift: &Drift, file: &str, topic: Topic, now: SystemTime) -> Occurrence {
+    let finding = &drift.finding;
+    if finding.id == DriftId::OutsidePod.name() {
+        return Occurrence::new(topic, &finding.message, finding.remedy.as_deref(), now);
+    }
+    let whose = match drift.container_id.is_empty() {
+        true => finding.level.map_or("a cgroup's", |level| level.owner()),
+        false => "its",
+    };
+    let held = drift.kernel.as_deref().unwrap_or("missing");
+    let what = format!(
+        "{whose} {file} is {held}, but {} was asked",
+        drift.asked.as_deref().unwrap_or("another")
+    );
+    let remedy = "the Pod is not at fault, and `cgward drift` on the node has the remedy";
+    Occurrence::new(topic, &what, Some(remedy), now)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::{Finding, Subject};
+    use crate::pods::{Member, State};
+
+    fn pods(state: State) -> [Pod; 1] {
+        let subject =
+            Subject { namespace: Some("a".into()), pod: Some("p".into()), ..Subject::default() };
+        let containers = vec![Member { id: "c".into(), name: "app".into(), state, created: None }];
+        [Pod { uid: "1".into(), subject, containers, ..Pod::default() }]
+    }
+
+    fn lost(target: &str, file: &str) -> Drift {
+        let finding =
+            Finding { cgroup: Some(target.into()), ..Finding::new("limit-lost", Status::Fail, "") };
+        let container_id = if target.starts_with('/') { String::new() } else { target.into() };
+        Drift {
+            container_id,
+            asked: Some("64".into()),
+            kernel: Some("max".into()),
+            ..Drift::on(file, finding)
+        }
+    }
+
+    fn told(limits: &mut LostLimits, findings: &[Drift], state: State) -> Vec<(bool, String)> {
+        let news = limits.follow(findings, &pods(state), SystemTime::UNIX_EPOCH);
+        news.into_iter().map(|it| (it.topic.pod.is_some(), it.topic.reason)).collect()
+    }
+
+    #[test]
+    fn a_loss_and_its_end_are_told_once_each_on_the_pod_or_the_node() {
+        for (target, on_pod) in [("c", true), ("/kubepods/pod1", true), ("/kubepods", false)] {
+            let (mut limits, findings) = (LostLimits::default(), [lost(target, "memory.max")]);
+            assert_eq!(
+                told(&mut limits, &findings, State::Running),
+                [(on_pod, "LimitLost".into())]
+            );
+            assert_eq!(told(&mut limits, &findings, State::Running), []);
+            assert_eq!(told(&mut limits, &[], State::Running), [(on_pod, RESTORED.into())]);
+            assert_eq!(limits, LostLimits::default());
+        }
+    }
+
+    #[test]
+    fn what_is_unknown_ignored_or_ended_is_not_called_restored() {
+        let (mut limits, mut ignored) = (LostLimits::default(), lost("c", "memory.max"));
+        told(&mut limits, &[ignored.clone()], State::Running);
+        ignored.finding.status = Status::Skip;
+        let of_node = Drift::unknown(String::new());
+        for finding in [ignored, Drift { container_id: "c".into(), ..of_node.clone() }, of_node] {
+            assert_eq!(told(&mut limits, &[finding], State::Running), []);
+        }
+        assert_eq!(told(&mut limits, &[], State::Exited), []);
+        assert_eq!(limits, LostLimits::default());
+    }
+
+    #[test]
+    fn what_a_reload_does_to_every_stock_container_is_not_told() {
+        let findings = [lost("c", "memory.oom.group")];
+        assert_eq!(told(&mut LostLimits::default(), &findings, State::Running), []);
+    }
+}
