@@ -10,7 +10,9 @@ control-plane)
         cp env/bin/$program .
     done
     # One key serves every part. An elliptic one is cheap under emulation.
+    # rustls takes no CA's certificate for a server's.
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 -subj /CN=lab \
+        -addext basicConstraints=critical,CA:FALSE \
         -addext subjectAltName=IP:127.0.0.1,IP:10.0.2.15,IP:10.96.0.1 -keyout key.pem -out cert.pem
     ;;
 helm)

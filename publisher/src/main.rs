@@ -11,7 +11,7 @@ mod event;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use cgward_policy::finding::one_line;
 use cgward_policy::pod_events::{Answer, SOCKET, Series};
 use k8s_openapi::api::core::v1::Event;
@@ -77,7 +77,9 @@ async fn apply(client: &Client, event: &Event) -> (Answer, String) {
         Ok(Err(kube::Error::Api(status))) if is_rejection(status.code) => {
             (Answer::Rejected, format!("the API server rejects it: {}", status.message))
         }
-        Ok(Err(error)) => (Answer::Failed, format!("Events wait for the API server: {error}")),
+        Ok(Err(error)) => {
+            (Answer::Failed, format!("Events wait for the API server: {:#}", anyhow!(error)))
+        }
         Err(_) => (Answer::Failed, "Events wait for the API server, which is silent".to_owned()),
     }
 }

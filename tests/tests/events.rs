@@ -114,7 +114,7 @@ fn what_is_not_a_record_is_never_taken_for_an_empty_one() {
 }
 
 const ROUTINE: &str = r#"
-{"version":1,"time":1700000001000,"container_id":"d1","id":"durability","status":"warn","message":"kept","action":"repaired"}
+{"version":1,"time":1700000001000,"container_id":"d1","id":"durability","status":"warn","message":"kept","action":"would-repair"}
 {"version":1,"time":1700000002000,"container_id":"d2","id":"durability","status":"warn","message":"kept","action":"repaired"}
 {"version":1,"time":1700000003000,"container_id":"d2","id":"written-back","status":"warn","message":"reset","action":"repaired"}"#;
 
@@ -133,7 +133,7 @@ fn routine_events_are_counted_and_filters_combine() {
         ids.collect::<Vec<_>>().join(" ")
     };
     for (arguments, expected) in [
-        ("", "driver written-back memory-shrink 2"),
+        ("", "driver written-back memory-shrink 1 1"),
         ("--all", "driver durability durability written-back memory-shrink"),
         ("--rule durability,driver", "driver durability durability"),
         ("--action refused", "memory-shrink"),

@@ -66,6 +66,8 @@ fn the_command_runs_on_the_right_node_and_its_exit_code_comes_back() {
         (&["why", "shop/web/a b;'$c"], 2, "[why][--][shop/web/a b;'$c]"),
         (&["why", "--node=one", "--since", "2h"], 1, "[why][--since=2h]"),
         (&["doctor", "--node=one"], 1, "[doctor]"),
+        (&["fix", "a-check", "--node=one", "--dry-run"], 1, "[fix][a-check][--dry-run]"),
+        (&["fix", "--container", "web"], 2, "[fix][--container=shop/web]"),
         (&["events", "web", "-f"], 2, "[events][-f][--container=shop/web]"),
         (&["why", "4f3c", "--node=one"], 1, "[why][--][4f3c]"),
         (
@@ -89,7 +91,8 @@ fn the_command_runs_on_the_right_node_and_its_exit_code_comes_back() {
 fn what_names_no_node_is_refused_with_the_remedy() {
     for (arguments, code, words) in [
         (&["tree"][..], 64, "give --node"),
-        (&["fix", "--all"], 64, "Usage:"),
+        (&["fix", "--all"], 64, "give --node"),
+        (&["install"], 64, "Usage:"),
         (&["doctor", "web"], 64, "takes no pod"),
         (&["drift", "gone"], 2, "cannot find the node of gone"),
         (&["drift", "--node"], 64, "--node needs a value"),

@@ -13,7 +13,7 @@ use cgward_host::record::{NewEvents, RECORD_DIRECTORY, Record};
 use cgward_policy::event::Event;
 use cgward_policy::finding::Finding;
 use cgward_policy::text::timestamp;
-use cgward_policy::verdict::Note;
+use cgward_policy::verdict::{Note, Outcome};
 use serde::Serialize;
 
 use self::filter::Filter;
@@ -77,9 +77,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Exit> {
     };
     let exit = report_of(&events).print(global.output, |report| match &report.findings[..] {
         [] => "No events.\n".to_owned(),
-        events => {
-            lines(events, folds) + &routine_count(events).filter(|_| folds).unwrap_or_default()
-        }
+        events if folds => lines(events, true) + &routine_count(events),
+        events => lines(events, false),
     })?;
     while args.follow && !output_is_closed() {
         sleep(FOLLOW_INTERVAL);
@@ -103,13 +102,22 @@ fn lines(events: &[ShownEvent], folds: bool) -> String {
     listed.map(|event| format!("{} {}", event.time, note_text(&event.note))).collect()
 }
 
-fn routine_count(events: &[ShownEvent]) -> Option<String> {
-    let routine = events.iter().filter(|event| event.note.is_routine());
-    let count = routine.map(|event| &event.container_id).collect::<BTreeSet<_>>().len();
-    let plural = if count == 1 { "" } else { "s" };
-    (count > 0).then(|| {
-        format!("The limits of {count} container{plural} needed routine care to outlast a systemd reload; --all lists that.\n")
-    })
+fn routine_count(events: &[ShownEvent]) -> String {
+    let line = |(action, what): (Outcome, &str)| {
+        let routine = events.iter().filter(|it| it.note.is_routine() && it.note.action == action);
+        let count = routine.map(|event| &event.container_id).collect::<BTreeSet<_>>().len();
+        let plural = if count == 1 { "" } else { "s" };
+        (count > 0)
+            .then(|| format!("The limits of {count} container{plural} {what}; --all lists that.\n"))
+    };
+    let kinds = [
+        (
+            Outcome::WouldRepair,
+            "were only audited; enforcing would make them outlast a systemd reload",
+        ),
+        (Outcome::Repaired, "were made to outlast a systemd reload"),
+    ];
+    kinds.into_iter().filter_map(line).collect()
 }
 
 /// The default directory may be absent, because a shim creates it only for the first event.

@@ -15,7 +15,7 @@ pub const SCENARIOS: &[Scenario] = &[
 const IDLE: &str = "exec sleep 2000000000";
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
 /// Longer than the waits of a series that has been published twice.
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(200);
 
 fn set_up(t: &Trial) -> Result<Cluster<'_>> {
     let cluster = Cluster::of(t)?;
