@@ -52,6 +52,8 @@ pub struct FollowedContainer {
     guard: ContainerGuard,
     /// Its last step could not make sure of its limits, so it should be adopted later.
     pub is_unsure: bool,
+    /// Whether we gave its unit properties when it was created.
+    has_properties: bool,
     /// What was asked, while containerd's copy of the spec has our repair of its CPU pair instead.
     unrepaired: Option<Resources>,
     /// The same, for an update that the runtime has yet to carry out.
@@ -87,6 +89,7 @@ impl PluginGuard {
             pod,
             guard,
             is_unsure: false,
+            has_properties: false,
             unrepaired: None,
             unrepaired_after_update: None,
         }
@@ -134,7 +137,10 @@ impl FollowedContainer {
             Edits { properties, bandwidth, withheld: Vec::new(), ..plan.edits }
         });
         let repairs_pair = edits.as_ref().is_ok_and(|edits| edits.bandwidth.is_some());
-        if self.conclude(before_the_runtime(judge), edits, &[], answer) && repairs_pair {
+        let gives_properties = edits.as_ref().is_ok_and(|edits| !edits.properties.is_empty());
+        let is_heeded = self.conclude(before_the_runtime(judge), edits, &[], answer);
+        self.has_properties = is_heeded && gives_properties;
+        if is_heeded && repairs_pair {
             self.unrepaired = Some(asked.resources);
         }
     }
@@ -153,7 +159,10 @@ impl FollowedContainer {
             Ok(plan) => {
                 self.guard.enable_controllers(&plan, &mut judge);
                 match self.guard.find_cgroup(pid, false, &mut judge).map(drop) {
-                    Ok(()) => self.hold(Moment::Start, &spec.resources, describe, &mut judge).await,
+                    Ok(()) => {
+                        let moment = Moment::Start { has_properties: self.has_properties };
+                        self.hold(moment, &spec.resources, describe, &mut judge).await
+                    }
                     refused => refused,
                 }
             }

@@ -10,6 +10,7 @@ use cgward_policy::limit::{self, Limit};
 use cgward_policy::node::Node;
 use cgward_policy::plan::ContainerPlan;
 use cgward_policy::reconcile::{Action, file_looks_resized, looks_like_resize};
+use cgward_policy::rules::durability;
 use cgward_policy::snapshot::CgroupSnapshot;
 use cgward_policy::spec::Resources;
 use cgward_policy::value::Value;
@@ -26,7 +27,10 @@ use crate::repair::{RepairOutcome, SETTLE};
 
 #[derive(Clone, Copy)]
 pub(super) enum Moment<'a> {
-    Start,
+    /// The unit may have been given properties at its creation.
+    Start {
+        has_properties: bool,
+    },
     /// After an update, from these limits.
     Update(&'a [Limit]),
     Adoption,
@@ -47,7 +51,7 @@ impl ContainerGuard {
         let observer = Observer::without_bus(&*self.host, node);
         let mut first = observer.observe_briefly(owned, Wanted::planned(plan.limits.clone()));
         let (earlier, has_runtime_run) = match moment {
-            Moment::Start => (&[][..], true),
+            Moment::Start { .. } => (&[][..], true),
             Moment::Update(earlier) => (earlier, true),
             Moment::Adoption => (&current.plan.limits[..], false),
         };
@@ -98,6 +102,19 @@ impl ContainerGuard {
                     return Ok(false);
                 }
             };
+        }
+        // A plan has to assume that the unit lacks all that some runtime leaves out. Now it can be seen.
+        if matches!(moment, Moment::Adoption | Moment::Start { has_properties: false })
+            && let Some(unit) = &first.snapshot.saved
+        {
+            durability::forget_unsent(judge);
+            durability::judge_unsent(
+                unit,
+                &first.wanted.limits,
+                &node,
+                first.snapshot.nested,
+                judge,
+            );
         }
         let to_repair = gate.files_to_repair(&first, Scope::default());
         let mut doubtful = first.wanted.limits.iter().filter(|it| to_repair.contains(&it.name));

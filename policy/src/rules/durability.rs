@@ -9,6 +9,8 @@ use crate::unit::{Property, Rewrite, Setting, Unit};
 use crate::value::{MAX, Value};
 use crate::verdict::{Fault, Judge, RuleRefusal};
 
+const RESET: &str = "systemd would reset that at its next reload";
+
 /// The nearest pair at or above `pair` that a reload leaves alone. If a v1 ancestor allows none,
 /// `pair` stays exact, and is written back after each reload.
 pub fn stable_bandwidth(
@@ -48,42 +50,47 @@ pub fn initial_properties(
     node: &Node,
     judge: &mut Judge,
 ) -> Vec<(&'static str, u64)> {
-    let blank = Unit::default();
-    let at_risk: Vec<Limit> = limits
-        .iter()
-        .filter(|limit| limit.is_unsent() && !blank.keeps(limit, node))
-        .cloned()
-        .collect();
-    let changes = unit_changes(&blank, &at_risk, node, false);
-    let number = |(_, (name, setting)): (String, Property)| {
-        if let Setting::Number(number) = setting { Some((name, number)) } else { None }
-    };
-    let properties: Vec<_> = changes.to_set.into_iter().filter_map(number).collect();
-    if at_risk.is_empty() {
-        return properties;
-    }
-    let given = properties
-        .iter()
-        .map(|(name, number)| format!("give the unit {name}={}", Value::Number(*number)));
-    let written_back = changes
-        .cannot_keep
-        .iter()
-        .map(|limit| format!("write {} back after each reload", limit.name));
-    let fault = Fault::new(
-        Rule::Durability,
-        describe(&at_risk),
-        "systemd would reset that at its next reload",
-        "",
-    );
-    let go_ahead =
-        judge.repair_always(fault, &given.chain(written_back).collect::<Vec<_>>().join(", "));
+    let properties = judge_unsent(&Unit::default(), limits, node, false, judge);
     // A property that systemd rejects would fail the create, so under an old or unknown systemd
     // they are set afterwards.
     let safe = matches!(node.systemd, Systemd::Version(244..)) && !node.rootless;
     properties
         .into_iter()
-        .filter(|(name, _)| go_ahead && safe && !annotated.iter().any(|own| own == name))
+        .filter(|(name, _)| safe && !annotated.iter().any(|own| own == name))
         .collect()
+}
+
+/// Notes the limits that runtimes may leave out and that this unit lacks. Returns the properties
+/// that it needs, unless the rule only audits.
+pub fn judge_unsent(
+    unit: &Unit,
+    limits: &[Limit],
+    node: &Node,
+    nested: bool,
+    judge: &mut Judge,
+) -> Vec<(&'static str, u64)> {
+    let mut at_risk = limits.to_vec();
+    at_risk.retain(|limit| limit.is_unsent() && !unit.keeps(limit, node));
+    let UnitChanges { to_set, cannot_keep } = unit_changes(unit, &at_risk, node, nested);
+    at_risk
+        .retain(|it| cannot_keep.contains(it) || to_set.iter().any(|(file, _)| *file == it.name));
+    let number = |(_, (name, setting)): (String, Property)| {
+        if let Setting::Number(number) = setting { Some((name, number)) } else { None }
+    };
+    let properties: Vec<_> = to_set.into_iter().filter_map(number).collect();
+    let given = properties
+        .iter()
+        .map(|(name, number)| format!("give the unit {name}={}", Value::Number(*number)));
+    let written_back =
+        cannot_keep.iter().map(|limit| format!("write {} back after each reload", limit.name));
+    let repair = given.chain(written_back).collect::<Vec<_>>().join(", ");
+    let fault = Fault::new(Rule::Durability, describe(&at_risk), RESET, "");
+    if at_risk.is_empty() || judge.repair_always(fault, &repair) { properties } else { Vec::new() }
+}
+
+/// Takes back what [`initial_properties`] has noted before there was a unit to look at.
+pub fn forget_unsent(judge: &mut Judge) {
+    judge.notes.retain(|note| !note.finding.message.contains(RESET));
 }
 
 /// From 1.4.4 and 1.5.2, runc turns `memory.oom.group` into `OOMPolicy=kill` on a new scope, which

@@ -68,23 +68,23 @@ fn rollout(t: &Trial, is_rendered: bool) -> Result<()> {
     };
     cluster.run(&on_both("early"))?;
     let start = commands("Before you start", is_rendered)?;
-    let typed =
-        |script: String| cluster.typed(&format!("{start}\n{script}").replace("NODE", "second"));
+    let typed = |heading: &str, patience: &str| {
+        let script =
+            format!("{start}\n{}", commands(heading, is_rendered)?).replace("NODE", "second");
+        cluster.typed(
+            &script.replace("rollout status", &format!("rollout status --timeout={patience}")),
+        )
+    };
     let step = |heading: &str| {
         let before = containers(&cluster)?;
-        let said = typed(commands(heading, is_rendered)?).context(heading.to_owned())?;
+        let said = typed(heading, "400s").context(heading.to_owned())?;
         ensure_eq(&format!("the containers after {heading}"), containers(&cluster)?, before)?;
         t.note(format!("{heading}:\n{said}"));
         anyhow::Ok(said)
     };
 
     step("1. Observe")?;
-    ensure_it_stops_where_nri_is_off(&cluster, || {
-        typed(
-            commands("2. Audit", is_rendered)?
-                .replace("rollout status", "rollout status --timeout=60s"),
-        )
-    })?;
+    ensure_it_stops_where_nri_is_off(&cluster, || typed("2. Audit", "45s"))?;
     cluster.nodes().iter().try_for_each(|node| switch_nri_on(&cluster, node))?;
     step("2. Audit")?;
     cluster.run(&on_both("audited"))?;
