@@ -54,7 +54,7 @@ groups:
       # It leaves out `drift`'s findings, and the plugin's, which have alerts of their own or a panel.
       - alert: CgwardCheckFailing
         expr: cgward_findings{id!~"nri-plugin|limit-lost|outside-pod|reload-changes|unit-stale|unit-cannot-hold|drop-in-override|controller-disabled|device-revoked", status=~"fail|unknown"} > 0
-        for: 10m
+        for: 5m
         labels: {severity: info}
         annotations:
           summary: The check {{ $labels.id }} on {{ $labels.instance }} has the status {{ $labels.status }}.

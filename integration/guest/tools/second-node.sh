@@ -4,8 +4,9 @@
 base=/lab/second root=/lab/second/root
 mkdir -p $base/upper $base/work $root
 mount -t overlay -o lowerdir=/,upperdir=$base/upper,workdir=$base/work overlay $root
-# containerd's own overlays cannot lie on an overlay.
-for directory in var/lib/containerd var/lib/kubelet var/lib/cni var/log; do
+# Through the overlay it would see what the first node writes, and containerd's overlays cannot lie on one.
+cp -a --parents /etc /usr/local $base
+for directory in etc usr/local var/lib/cgward var/lib/containerd var/lib/kubelet var/lib/cni var/log; do
     mkdir -p $base/$directory $root/$directory
     mount --bind $base/$directory $root/$directory
 done

@@ -95,7 +95,7 @@ fn quiet(t: &Trial) -> Result<()> {
     )
 }
 
-/// NRI stays off on the second node.
+/// All at once, since most alerts wait for five minutes.
 fn faults(t: &Trial) -> Result<()> {
     let cluster = two_nodes(t)?;
     switch_nri_on(&cluster, "lab")?;
@@ -114,7 +114,7 @@ fn faults(t: &Trial) -> Result<()> {
         Ok(cluster.get("daemonset/cgward")?["status"]["numberReady"] == 1)
     })?;
     let prometheus = Prometheus::watch(&cluster)?;
-    cluster.on("second", "mkdir -p /etc/cgward; echo 'mode = 3' >/etc/cgward/config.toml")?;
+    cluster.on("second", "pkill -STOP -f '^cgward agent'")?;
 
     let (holder, forker) = (App::of(t, &cluster, "holder")?, App::of(t, &cluster, "forker")?);
     let shrink = format!("crictl update --memory {} {}", 16 * MIB, holder.id);
@@ -130,22 +130,25 @@ fn faults(t: &Trial) -> Result<()> {
         "it was not killed"
     );
 
-    let mut expected = BTreeSet::new();
-    let mut wait_for_alerts = |alerts: &[&str]| {
-        expected.extend(alerts.iter().map(|alert| format!("Cgward{alert}")));
-        let waited = wait_for(Duration::from_secs(600), "the alerts fire", || {
-            Ok(prometheus.fired()?.is_superset(&expected))
-        });
-        cluster.explained(ensure_eq("what has fired", &prometheus.fired()?, &expected).and(waited))
-    };
-    wait_for_alerts(&[
-        "LimitNotEnforced lab",
-        "Refusing lab",
-        "WouldRefuse lab",
-        "OomKilledByAncestor lab",
-        "PidsNearlyExhausted lab",
-        "NriDisconnected second",
-    ])?;
+    // The last good configuration stays in force, so nothing is repaired.
+    t.configure("mode = 3")?;
+    t.sh("sed -i 's/^disable = false/disable = true/' /etc/containerd/config.toml; systemctl restart containerd")?;
+
+    let of_first = [
+        "LimitNotEnforced",
+        "Refusing",
+        "WouldRefuse",
+        "OomKilledByAncestor",
+        "PidsNearlyExhausted",
+        "NriDisconnected",
+        "CheckFailing",
+    ];
+    let mut expected = BTreeSet::from(of_first.map(|alert| format!("Cgward{alert} lab")));
+    expected.insert("CgwardScanStale second".to_owned());
+    let waited = wait_for(Duration::from_secs(450), "the alerts fire", || {
+        Ok(prometheus.fired()?.is_superset(&expected))
+    });
+    cluster.explained(ensure_eq("what has fired", &prometheus.fired()?, &expected).and(waited))?;
     ensure_each_panel_has_data(&prometheus)?;
     let refusal = cluster.kubectl(&[
         "get",
@@ -159,8 +162,6 @@ fn faults(t: &Trial) -> Result<()> {
     );
     t.note(refusal);
 
-    t.sh("pkill -STOP --ns 1 --nslist pid -f '^cgward agent'")?;
-    wait_for_alerts(&["ScanStale lab", "CheckFailing second"])?;
     let rules = std::fs::read_to_string(deploy_dir().join("prometheus/alerts.yaml"))?;
     ensure_eq("the number of alerts", rules.matches("- alert:").count(), expected.len())
 }
