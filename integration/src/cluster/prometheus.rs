@@ -1,5 +1,5 @@
-//! A real Prometheus on the host, which finds the agents through the API server, scrapes them through
-//! its proxy, and evaluates the chart's alerts.
+//! A real Prometheus on the host, which scrapes the agents through the API server's proxy, and
+//! evaluates the chart's alerts.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -36,8 +36,15 @@ impl Prometheus {
         let access: Value = serde_json::from_str(&cluster.kubectl(&view)?)?;
         let server = &access["clusters"][0]["cluster"];
         let api = server["server"].as_str().and_then(|url| url.strip_prefix("https://"));
-        let pod = |field: &str| format!("__meta_kubernetes_{field}");
-        // But for the address and the path, the targets are as the chart's PodMonitor makes them.
+        // Debian builds it without Kubernetes' discovery. The labels are those of the chart's PodMonitor.
+        let target = |node: &&str| {
+            let path = format!(
+                "/api/v1/namespaces/default/pods/{}:9643/proxy/metrics",
+                cluster.agent_on(node)?
+            );
+            Ok(json!({"targets": [api], "labels": {"instance": node, "__metrics_path__": path}}))
+        };
+        let targets = cluster.nodes().iter().map(target).collect::<Result<Vec<_>>>()?;
         let config = json!({
             "global": {"scrape_interval": "30s", "scrape_timeout": "25s", "evaluation_interval": "15s"},
             "rule_files": [deploy_dir().join("prometheus/alerts.yaml")],
@@ -45,14 +52,7 @@ impl Prometheus {
                 "job_name": "cgward", "scheme": "https", "honor_labels": true,
                 "authorization": {"credentials": access["users"][0]["user"]["token"]},
                 "tls_config": {"ca_file": server["certificate-authority"]},
-                "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": home.join("kubeconfig")}],
-                "relabel_configs": [
-                    {"action": "keep", "source_labels": [pod("pod_container_port_name")], "regex": "metrics"},
-                    {"target_label": "instance", "source_labels": [pod("pod_node_name")]},
-                    {"target_label": "__address__", "replacement": api},
-                    {"target_label": "__metrics_path__", "source_labels": [pod("namespace"), pod("pod_name")],
-                        "regex": "(.*);(.*)", "replacement": "/api/v1/namespaces/$1/pods/$2:9643/proxy/metrics"},
-                ],
+                "static_configs": targets,
             }],
         });
         fs::write(home.join("prometheus.json"), config.to_string())?;

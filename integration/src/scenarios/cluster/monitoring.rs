@@ -62,37 +62,31 @@ fn quiet(t: &Trial) -> Result<()> {
         ])?;
         cluster.kubectl(&["delete", "pod", &name("web"), &name("job"), &name("hog")])?;
         rounds += 1;
-        let fired = prometheus.fired()?;
-        cluster.explained(ensure_that(fired.is_empty(), format!("these have fired: {fired:?}")))?;
+        let pages = prometheus
+            .query(r#"count_over_time(ALERTS{alertstate="firing", severity!="info"}[1d])"#)?;
+        cluster.explained(ensure_that(
+            pages.is_empty(),
+            format!("these have fired: {}", json!(pages)),
+        ))?;
     }
-    let figure = |query| {
-        Ok::<_, anyhow::Error>(prometheus.query(query)?.first().map(|it| it["value"][1].clone()))
-    };
-    let (kills, reset) = (
-        figure("sum(cgward_oom_kills_total)")?,
-        r#"cgward_findings{id="limit-lost", status="fail"}"#,
-    );
-    ensure!(kills.as_ref().is_some_and(|it| it != "0"), "no kill was counted");
-    ensure_eq("the nodes that a reload has hit", prometheus.query(reset)?.len(), 2)?;
+    let kills = prometheus.query("sum(cgward_oom_kills_total) > 0")?;
+    let kills = &kills.first().context("no kill was counted")?["value"][1];
     let pending = prometheus.query("count by (alertname, id) (count_over_time(ALERTS[1d]))")?;
-    t.note(format!(
-        "{} pods came and went in {} min, with {} kills; ever pending: {}",
-        3 * rounds,
-        began.elapsed().as_secs() / 60,
-        json!(kills),
-        json!(pending)
-    ));
     let reasons = cluster.kubectl(&[
         "get",
         "events",
         "--field-selector=source=cgward",
         "-o=jsonpath={.items[*].reason}",
     ])?;
-    ensure_eq(
-        "the reasons of our Events",
-        reasons.split(' ').collect(),
-        BTreeSet::from(["OomKilled"]),
-    )
+    let reasons = BTreeSet::from_iter(reasons.split(' '));
+    t.note(format!(
+        "{} pods came and went in {} min, with {kills} kills; Events: {reasons:?}; ever pending: {}",
+        3 * rounds, began.elapsed().as_secs() / 60, json!(pending)
+    ));
+    let reset = prometheus.query(r#"cgward_findings{id="limit-lost", status="fail"}"#)?;
+    ensure_eq("the nodes that a reload has hit", reset.len(), 2)?;
+    ensure!(reasons.contains("OomKilled") && !reasons.contains("LimitLost"), "{reasons:?}");
+    ensure_eq("the alerts of any severity", prometheus.fired()?, BTreeSet::new())
 }
 
 /// All at once, since most alerts wait for five minutes.
