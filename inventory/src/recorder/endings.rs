@@ -30,6 +30,8 @@ pub struct Endings {
     logged_until: Option<Duration>,
     /// From containerd's events, by the container's id.
     exits: BTreeMap<String, Ending>,
+    /// The uids of the pods whose kills are left to the next look.
+    unsettled: BTreeSet<String>,
     log_read: Option<Instant>,
     pub next_wake: Option<Instant>,
 }
@@ -52,7 +54,8 @@ impl Endings {
         if self.looked == Some(now) && !is_woken {
             return Ok(());
         }
-        let has_killed = self.looked.map_or(now.0 != Some(0), |(kills, _)| kills != now.0);
+        let has_killed = self.looked.map_or(now.0 != Some(0), |(kills, _)| kills != now.0)
+            || !self.unsettled.is_empty();
         let read =
             has_killed.then(|| logs::of_kernel(&inventory.sources, &inventory.pods)).transpose();
         let (kernel, outcome) = match read {
@@ -88,6 +91,7 @@ impl Endings {
             .filter(|kill| kill.since_boot.is_none() || kill.since_boot > self.logged_until);
         let mut uids: BTreeSet<String> =
             new.filter_map(|kill| pod_uid_of(kill.victim_cgroup.as_ref()?)).collect();
+        uids.append(&mut self.unsettled);
         self.logged_until = self.logged_until.max(kills.filter_map(|kill| kill.since_boot).max());
         let is_nameless = |uid: &&String| pods.iter().all(|pod| pod.uid != **uid);
         let nameless = uids
@@ -141,6 +145,13 @@ impl Endings {
         pods.iter().filter_map(|pod| paths.get(&pod.uid)).for_each(|path| sampler.add_pod(path));
         sampler.read_all();
         runs::add_cgroups(&mut all, &sampler.usage);
+        let waits = |it: &mut PodEvidence<'_>| {
+            !is_catching_up && oom::is_unsettled(it, &logs, SystemTime::now())
+        };
+        self.unsettled.extend(all.extract_if(.., waits).map(|it| it.pod.uid.clone()));
+        if !self.unsettled.is_empty() {
+            self.wake_by(Instant::now() + Duration::from_secs(1));
+        }
 
         let (now, mut ripe, mut first_ends) = (Instant::now(), Vec::new(), Vec::new());
         let next_read = self.log_read.map_or(now, |read| read + BETWEEN_READS);

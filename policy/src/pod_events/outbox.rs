@@ -181,7 +181,7 @@ mod tests {
                 outbox.settle(&series, answer, at(second));
                 calls.push((second, series, answer));
             }
-            if second % 97 == 0 {
+            if second.is_multiple_of(97) {
                 outbox = serde_json::from_str(&serde_json::to_string(&outbox).unwrap()).unwrap();
             }
         }
@@ -194,7 +194,9 @@ mod tests {
 
     #[test]
     fn a_hundred_kills_are_one_series_and_a_handful_of_calls() {
-        let happens = |s| Vec::from_iter((s < 500 && s % 5 == 0).then(|| occurrence("p", "r", s)));
+        let happens = |s: u64| {
+            Vec::from_iter((s < 500 && s.is_multiple_of(5)).then(|| occurrence("p", "r", s)))
+        };
         let calls = calls(7200, happens, published);
         let brief = Vec::from_iter(calls.iter().map(|(second, it, _)| (*second, it.all.count)));
         assert_eq!(brief, [(0, 1), (30, 7), (150, 31), (630, 100)]);
@@ -224,7 +226,8 @@ mod tests {
     fn an_outage_of_hours_loses_and_doubles_nothing() {
         let happens = |s: u64| {
             Vec::from_iter(
-                (s < 9000 && s % 100 == 0).then(|| occurrence(&(s % 300).to_string(), "r", s)),
+                (s < 9000 && s.is_multiple_of(100))
+                    .then(|| occurrence(&(s % 300).to_string(), "r", s)),
             )
         };
         let calls =

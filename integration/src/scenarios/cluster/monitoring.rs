@@ -16,6 +16,9 @@ pub const SCENARIOS: &[Scenario] = &[
 
 const IDLE: &str = "trap 'exit 0' TERM; sleep 2000000000 & wait";
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=60M count=1";
+/// A reload, and then a scope in each pod, with which systemd rewrites the files of its containers.
+const SHAKE: &str = "systemctl daemon-reload; cd /sys/fs/cgroup/kubepods.slice
+    for slice in kubepods-pod*.slice; do systemd-run --quiet --scope --slice=$slice true; done";
 
 fn two_nodes(t: &Trial) -> Result<Cluster<'_>> {
     let cluster = Cluster::of(t)?;
@@ -40,7 +43,7 @@ fn quiet(t: &Trial) -> Result<()> {
         let name = |kind: &str| format!("{kind}-{rounds}");
         cluster.run(&[running(&name("web"), node, IDLE, limits())])?;
         if rounds % 10 < 2 {
-            cluster.on(node, "systemctl daemon-reload")?;
+            cluster.on(node, SHAKE)?;
         }
         let ending = [("job", "true"), ("hog", HOG)].map(|(kind, script)| {
             let mut pod = running(&name(kind), node, script, limits());

@@ -7,6 +7,7 @@
 mod description;
 
 use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
 
 use self::description::{News, describe};
 use super::Cause;
@@ -52,6 +53,26 @@ pub fn causes(evidence: &PodEvidence<'_>, logs: &Logs, told: &mut Told) -> Vec<C
         add_unattributed(evidence, logs, left, &mut causes);
     }
     causes
+}
+
+/// Whether a kill is so fresh that the container's end, or even its start, has not been listed yet.
+/// Its cgroup is gone by then, so for a moment nothing tells its limit.
+pub fn is_unsettled(evidence: &PodEvidence<'_>, logs: &Logs, now: SystemTime) -> bool {
+    const LISTED_WITHIN: Duration = Duration::from_secs(5);
+    let is_fresh = |logged: &LoggedKill| {
+        logged
+            .time
+            .and_then(|time| now.duration_since(time).ok())
+            .is_some_and(|age| age < LISTED_WITHIN)
+    };
+    let removed = removed_runs(evidence, logs);
+    let mut runs = removed.iter().chain(&evidence.runs);
+    runs.any(|run| {
+        run.ending.is_none()
+            && run.memory_limit.is_none()
+            && run.counted.is_none()
+            && run.kills_in(logs).any(is_fresh)
+    })
 }
 
 /// In a pod of one container they are that container's, and most likely like its other kills.
@@ -129,6 +150,23 @@ mod tests {
             evidence.runs[0].counted = Some(counted);
             assert_eq!(causes(&evidence, &logs, &mut told)[0].time.is_some(), is_dated);
         }
+    }
+
+    #[test]
+    fn a_fresh_kill_waits_until_its_container_is_seen_to_run_or_to_have_ended() {
+        let (pod, logs) = (pod(true, &["1app"]), logs(&[kill(OWN, POD, 24, 100)], &[]));
+        let killed = logs.kernel.as_ref().unwrap().kills[0].time.unwrap();
+        let after = |seconds| killed + Duration::from_secs(seconds);
+        let unlisted = PodEvidence { runs: Vec::new(), ..of_one_run(&pod, None, "") };
+        assert!(
+            is_unsettled(&unlisted, &logs, after(1)) && !is_unsettled(&unlisted, &logs, after(5))
+        );
+        let mut listed = of_one_run(&pod, None, "");
+        (listed.runs[0].counted, listed.runs[0].memory_limit) = (None, None);
+        assert!(is_unsettled(&listed, &logs, after(1)));
+        listed.runs[0].counted = Some(1);
+        assert!(!is_unsettled(&listed, &logs, after(1)));
+        assert!(!is_unsettled(&of_one_run(&pod, Some(137), "OOMKilled"), &logs, after(1)));
     }
 
     #[test]
