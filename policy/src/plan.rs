@@ -11,7 +11,7 @@ use crate::limit::{self, Limit};
 use crate::node::{Ancestry, Node};
 use crate::rules::delegation::{self, Enable};
 use crate::rules::placement::Placement;
-use crate::rules::{cpu, durability, verify};
+use crate::rules::{cpu, durability, startable, verify};
 use crate::spec::Edits;
 use crate::table::Role;
 use crate::value::Value;
@@ -48,7 +48,9 @@ impl ContainerPlan {
         judge: &mut Judge,
     ) -> Result<Self, RuleRefusal> {
         let mut plan = Self::of(resources, None, context, judge)?;
-        verify::can_start(&plan.limits, context.node, judge)?;
+        startable::memory(resources, &plan.limits, context.node, judge)?;
+        plan.edits.shares = startable::shares(resources, judge)?;
+        startable::ambiguous(resources, context.node, judge);
         plan.enable = delegation::delegate(
             &plan.limits,
             context.placement.driver,

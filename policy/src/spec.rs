@@ -115,6 +115,8 @@ pub struct Edits {
     /// There is no CPU limit, and quota and period are removed instead of being set to "unlimited".
     pub omits_bandwidth: bool,
     pub burst: Option<u64>,
+    /// Only in a create.
+    pub shares: Option<u64>,
     /// Only in an update.
     pub memory: Option<MemoryLimits>,
     /// The `unified` keys that the runtime is not given, because the shim writes their files itself.
@@ -148,7 +150,10 @@ impl Edits {
         let path = self.cgroups_path.as_ref().map(to_raw_value).transpose()?;
         let resources = to_raw_value(&self.apply_to_resources(member(&linux, "resources")?))?;
         linux.extend(path.as_deref().map(|path| ("cgroupsPath".to_owned(), path)));
-        if self.bandwidth.is_some() || self.burst.is_some() || !self.withheld.is_empty() {
+        if self.bandwidth.is_some()
+            || self.burst.or(self.shares).is_some()
+            || !self.withheld.is_empty()
+        {
             linux.insert("resources".to_owned(), &resources);
         }
         let mut annotations: OwnedObject = member(&original, "annotations")?;
@@ -177,6 +182,9 @@ impl Edits {
         if let Some(burst) = self.burst {
             resources.replace("cpu", "burst", &burst);
             resources.replace("unified", "cpu.max.burst", &burst.to_string());
+        }
+        if let Some(shares) = self.shares {
+            resources.set("cpu", "shares", &shares);
         }
         if let Some(MemoryLimits { limit, with_swap }) = self.memory {
             let signed = |bytes| i64::try_from(bytes).unwrap_or(-1);

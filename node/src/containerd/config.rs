@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::files::{self, File};
 use super::handler::{DRIVER_OPTION, Handler, Handlers, RUNC_TYPE};
 use super::merge::{CRI_PLUGINS, CRI_V3, Cause, Merge, V2_0};
-use super::schema;
 use super::traced_toml::TracedToml;
+use super::{cri_faults, schema};
 use crate::root::Root;
 use crate::source::{FileProblem, Origin, Source, Sourced};
 use crate::version::Version;
@@ -69,6 +69,7 @@ impl Config {
         let cri = merge.cri();
         schema::check_cri_types(&cri, containerd)?;
         let (handlers, cri_fault) = handlers(&cri, path, containerd);
+        let cri_fault = cri_fault.or_else(|| cri_faults::first(&cri, &merge.images(), containerd));
         let handlers = handlers.with_options_files(root);
         let last = |keys: &[&str]| {
             files.iter().rev().find_map(|file| file.tree.text(keys)).map(PathBuf::from)

@@ -136,12 +136,23 @@ impl<'a> Merge<'a> {
 
     /// The CRI plugin's merged table.
     pub fn cri(&self) -> TracedToml {
+        self.merged(CRI_V3)
+    }
+
+    /// Where its settings for images are, which containerd 2 has given a plugin of their own.
+    pub fn images(&self) -> TracedToml {
+        self.merged("io.containerd.cri.v1.images")
+    }
+
+    /// The old CRI plugin's table, with that of its `successor`.
+    fn merged(&self, successor: &str) -> TracedToml {
         let (mut old, mut new) = (TracedToml::default(), TracedToml::default());
         for file in self.files {
             let table = |plugin| {
                 file.tree.at(&["plugins", plugin]).filter(|_| self.reads(file, plugin)).cloned()
             };
-            let (own_old, own_new) = (table(CRI_V1).or(table(CRI_V2)), table(CRI_V3));
+            let (own_old, own_new) =
+                (table(CRI_V1).or(table(CRI_V2)), file.tree.at(&["plugins", successor]).cloned());
             if self.containerd < V2_0 {
                 // A later file replaces a plugin's whole table.
                 old = own_old.unwrap_or(old);

@@ -1,6 +1,7 @@
 //! containerd: how it is started, and what its files say.
 
 mod config;
+mod cri_faults;
 mod dump;
 mod files;
 mod handler;

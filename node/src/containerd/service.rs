@@ -19,6 +19,8 @@ pub struct Service {
     pub limits: Vec<(String, Setting)>,
     /// The assignments to those limits that systemd cannot parse, and so skips.
     pub ignored: Vec<Setting>,
+    /// A `KillMode` under which a stop of the service ends all of its processes.
+    pub kills_shims: Option<Setting>,
 }
 
 impl Service {
@@ -50,7 +52,10 @@ impl Service {
         let is_whole =
             |it: &Setting| it.key != "CPUQuota" && percentage(&it.value) == percentage("100%");
         limits.retain(|(_, setting)| setting.value != "infinity" && !is_whole(setting));
-        Ok(Some(Self { slice, limits, ignored }))
+        let kills_shims = service
+            .last("KillMode")
+            .filter(|it| ["control-group", "mixed"].contains(&it.value.as_str()));
+        Ok(Some(Self { slice, limits, ignored, kills_shims: kills_shims.cloned() }))
     }
 }
 

@@ -58,8 +58,28 @@ pub static CHECKS: [Check; 24] = [
 impl Check {
     pub fn run(&self, node: &Node) -> Vec<Finding> {
         let findings = (self.decide)(node).unwrap_or_else(|reason| vec![*reason]);
-        findings.into_iter().map(|finding| Finding { id: self.id.to_owned(), ..finding }).collect()
+        let findings = findings.into_iter().map(|it| Finding { id: self.id.to_owned(), ..it });
+        findings.map(|finding| with_lasting_remedy(node, finding)).collect()
     }
+}
+
+/// An edit of a file that the distribution generates is lost at its next start.
+fn with_lasting_remedy(node: &Node, mut finding: Finding) -> Finding {
+    let generated = finding
+        .files
+        .iter()
+        .find_map(|file| Some((file, node.layout.generator_of(file.as_ref())?)));
+    if let (Some((file, instead)), Some(remedy)) = (generated, &mut finding.remedy)
+        && [Status::Warn, Status::Fail].contains(&finding.status)
+        && finding.id != "restart-pending"
+        && !remedy.contains(instead)
+    {
+        *remedy += &format!(
+            "; {} overwrites {file}, so make any change of it in {instead}",
+            node.layout.name
+        );
+    }
+    finding
 }
 
 pub fn examine(node: &Node) -> Vec<Finding> {

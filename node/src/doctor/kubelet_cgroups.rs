@@ -10,6 +10,7 @@ use cgward_policy::path::slice_directory;
 use cgward_policy::{CgroupVersion, Driver, quantity};
 
 use super::findings::*;
+use super::kubelet_eviction;
 use super::kubelet_files::SettingFindings;
 
 const ENFORCE: &str = "enforceNodeAllocatable";
@@ -28,6 +29,8 @@ pub fn check(node: &Node) -> CheckResult {
     let fields = &settings.fields;
     enforcement(kubelet, fields, &mut found);
     amounts(node, fields, &mut found);
+    kubelet_eviction::check(fields, &mut found);
+    memory_settings(node, fields, &mut found);
     for cgroup in &node.named_cgroups {
         presence(node, cgroup, &mut found);
     }
@@ -63,7 +66,7 @@ pub fn check(node: &Node) -> CheckResult {
             "add `NodeSwap: true` to featureGates",
         );
     }
-    or_pass(found.all, "its reservations, cgroups and swap settings fit together")
+    or_pass(found.all, "its reservations, cgroups, eviction and swap settings fit together")
 }
 
 fn enforcement(kubelet: &Kubelet, fields: &Fields, found: &mut SettingFindings<'_>) {
@@ -143,6 +146,32 @@ fn amounts(node: &Node, fields: &Fields, found: &mut SettingFindings<'_>) {
                 format!("more memory is reserved than the node's {}", quantity::bytes(capacity));
             return found.refuse(&key, &because, "reserve less");
         }
+    }
+}
+
+fn memory_settings(node: &Node, fields: &Fields, found: &mut SettingFindings<'_>) {
+    let factor = fields.value("memoryThrottlingFactor").and_then(|it| it.value.as_f64());
+    if factor.is_some_and(|factor| factor <= 0.0 || factor > 1.0) {
+        found.refuse("memoryThrottlingFactor", "that is no share", "make it above 0 and at most 1");
+    }
+    for (name, text) in fields.map("qosReserved") {
+        let percent = text.strip_suffix('%').and_then(|number| number.parse::<u8>().ok());
+        if name != "memory" || percent.is_none_or(|percent| percent > 100) {
+            found.refuse(
+                "qosReserved",
+                "it takes only a percentage of memory",
+                "write it as {memory: 50%}",
+            );
+        }
+    }
+    if fields.switch("singleProcessOOMKill") == Some(false)
+        && node.cgroup_version() == Some(CgroupVersion::V1)
+    {
+        found.refuse(
+            "singleProcessOOMKill",
+            "cgroup v1 cannot kill a whole container",
+            "remove the setting",
+        );
     }
 }
 

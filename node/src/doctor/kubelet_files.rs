@@ -6,7 +6,7 @@ use crate::{Node, Version};
 use cgward_policy::finding::{Finding, Status};
 
 use super::findings::*;
-use super::manual_steps;
+use super::{kubelet_gates, manual_steps};
 
 pub fn check(node: &Node) -> CheckResult {
     let kubelet = require_installed_kubelet(node)?;
@@ -20,6 +20,7 @@ pub fn check(node: &Node) -> CheckResult {
         Err(problem) => return Ok(of_problems([problem]).chain(findings).collect()),
     };
     findings.extend(of_problems(&settings.fields.ignored_lines));
+    findings.extend(kubelet_gates::refused(kubelet, settings));
     // A flag is how an operator is meant to override what a distribution generates.
     let overridden = settings
         .fields
@@ -27,10 +28,14 @@ pub fn check(node: &Node) -> CheckResult {
         .iter()
         .filter(|it| node.layout.generator_of(&it.origin.path).is_none());
     findings.extend(overridden.map(|each| overridden_by_flag(node, settings, each)));
-    match settings.files.len() {
-        0 => or_pass(findings, "no file; flags alone"),
-        files => or_pass(findings, count(files, "file")),
-    }
+    let read = match settings.files.len() {
+        0 => "no file; flags alone".to_owned(),
+        files => format!("{}, with the right types", count(files, "file")),
+    };
+    or_pass(
+        findings,
+        format!("{read}; of values and gates, only those about resources are checked"),
+    )
 }
 
 fn refused_word(kubelet: &Kubelet, OddWord { word, oddity, origin }: &OddWord) -> Option<Finding> {

@@ -1,5 +1,7 @@
 //! Whether the kubelet's CPU, memory and topology managers will start.
 
+use std::collections::BTreeSet;
+
 use crate::kubelet::{Fields, SavedState};
 use crate::{Node, Origin};
 use cgward_policy::cpu_list::CpuList;
@@ -9,6 +11,7 @@ use serde_json::Value;
 
 use super::findings::*;
 use super::kubelet_files::SettingFindings;
+use super::kubelet_options;
 
 const CPU: &str = "cpuManagerPolicy";
 const MEMORY: &str = "memoryManagerPolicy";
@@ -22,7 +25,7 @@ const POLICIES: [(&str, &[&str]); 3] = [
 ];
 
 pub fn check(node: &Node) -> CheckResult {
-    let (_, settings) = require_kubelet(node)?;
+    let (kubelet, settings) = require_kubelet(node)?;
     let (fields, mut found) = (&settings.fields, SettingFindings::new(settings));
     let [cpu, memory, _] = POLICIES.map(|(key, known)| {
         let policy = fields.text(key).unwrap_or(known[0]);
@@ -55,6 +58,8 @@ pub fn check(node: &Node) -> CheckResult {
             &format!("set {CPU}: static, or remove the options"),
         );
     }
+    kubelet_options::check(kubelet, settings, &mut found);
+    each_numa_reservation(fields, memory == Some("Static"), &mut found);
     if memory == Some("Static") {
         reserved_memory(node, fields, &mut found);
     }
@@ -109,9 +114,38 @@ fn reserved_cpus(node: &Node, fields: &Fields, found: &mut SettingFindings<'_>) 
     list
 }
 
+fn amount(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| quantity::parse(value.as_str()?))
+}
+
+fn each_numa_reservation(fields: &Fields, is_static: bool, found: &mut SettingFindings<'_>) {
+    const KEY: &str = "reservedMemory";
+    let mut seen = BTreeSet::new();
+    for numa in fields.value(KEY).and_then(|it| it.value.as_array()).into_iter().flatten() {
+        for (name, value) in numa["limits"].as_object().into_iter().flatten() {
+            let (is_huge, number) =
+                (name.starts_with("hugepages-"), numa["numaNode"].as_i64().unwrap_or(0));
+            let (because, remedy) = if !is_huge && name != "memory" {
+                (format!("it cannot reserve {name:?} there"), "name only memory")
+            } else if amount(value) == Some(0) {
+                (format!("{name} is zero"), "take that entry out")
+            } else if !seen.insert((number, name)) {
+                (format!("NUMA node {number} has {name} twice"), "keep one")
+            } else if is_huge && is_static {
+                (
+                    format!("no other setting can reserve huge pages, so {name} never adds up"),
+                    "take the huge pages out",
+                )
+            } else {
+                continue;
+            };
+            found.refuse(KEY, &because, remedy);
+        }
+    }
+}
+
 /// The NUMA nodes' reservations must add up to all that the node keeps from pods.
 fn reserved_memory(node: &Node, fields: &Fields, found: &mut SettingFindings<'_>) {
-    let amount = |value: &Value| value.as_u64().or_else(|| quantity::parse(value.as_str()?));
     let nodes =
         fields.value("reservedMemory").and_then(|it| it.value.as_array()).into_iter().flatten();
     let given =

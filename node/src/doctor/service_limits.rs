@@ -48,5 +48,9 @@ pub fn check(node: &Node) -> CheckResult {
         .at([origin])
         .with_remedy("write a plain amount, with no quotes and no comment after it")
     });
-    or_pass(findings.chain(ignored).collect(), format!("no tight limit on {unit}"))
+    let killing = service.kills_shims.iter().map(|Setting { value, origin, .. }| {
+        let message = format!("{origin}: with KillMode={value}, each stop or restart of {unit} kills every shim, and so ends all pods");
+        finding(Status::Warn, message).at([origin]).with_remedy("set KillMode=process, unless that is what you want")
+    });
+    or_pass(findings.chain(ignored).chain(killing).collect(), format!("no tight limit on {unit}"))
 }

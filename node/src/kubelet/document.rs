@@ -12,7 +12,8 @@ use crate::source::{FileProblem, Origin};
 use crate::text::Text;
 
 const KIND: &str = "KubeletConfiguration";
-const API_GROUP: &str = "kubelet.config.k8s.io/";
+/// The group has other versions, but only for other kinds.
+const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 
 /// The top-level fields, each with its line.
 pub type Fields = BTreeMap<String, (Value, usize)>;
@@ -52,13 +53,21 @@ pub fn read(root: &Root, path: &Path, flag: &str) -> Result<Fields, FileProblem>
     let bytes = root.read(path)?.ok_or_else(|| root.missing(path, flag))?;
     let fields = parse_as_kubelet(path, &Text::decode(path, &bytes)?)?;
     let text = |key| fields.get(key).and_then(|(value, _)| value.as_str()).unwrap_or_default();
-    if text("kind") == KIND && text("apiVersion").starts_with(API_GROUP) {
-        return Ok(fields);
+    if let (KIND, Some((version, line))) = (text("kind"), fields.get("apiVersion")) {
+        if version == API_VERSION {
+            return Ok(fields);
+        }
+        let message = format!("apiVersion is {version}, in which the kubelet knows no {KIND}");
+        return Err(FileProblem::invalid(
+            Origin::line(path, *line),
+            message,
+            format!("make it {API_VERSION}"),
+        ));
     }
     Err(FileProblem::invalid(
         Origin::line(path, fields.get("kind").map_or(1, |(_, line)| *line)),
         "does not say that it is a kubelet configuration",
-        format!("begin it with `apiVersion: {API_GROUP}v1beta1` and `kind: {KIND}`"),
+        format!("begin it with `apiVersion: {API_VERSION}` and `kind: {KIND}`"),
     ))
 }
 

@@ -7,11 +7,13 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::document;
+use super::types::{WrongType, wrong_type};
 use crate::launch::Launch;
 use crate::root::Root;
 use crate::source::{FileProblem, Origin, Source, Sourced};
 use crate::spelling::{lookalike, meant};
 
+/// How a flag's value is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Shape {
     Text,
@@ -27,7 +29,7 @@ enum Shape {
 }
 
 /// The settings that we read: each one's key, its flag if it has one, and its shape.
-const KNOWN: [(&str, &str, Shape); 31] = [
+const KNOWN: [(&str, &str, Shape); 37] = [
     ("cgroupDriver", "cgroup-driver", Shape::Text),
     ("cgroupRoot", "cgroup-root", Shape::Text),
     ("cgroupsPerQOS", "cgroups-per-qos", Shape::Switch),
@@ -38,6 +40,9 @@ const KNOWN: [(&str, &str, Shape); 31] = [
     ("cpuManagerPolicyOptions", "cpu-manager-policy-options", Shape::Map),
     ("enforceNodeAllocatable", "enforce-node-allocatable", Shape::List),
     ("evictionHard", "eviction-hard", Shape::Map),
+    ("evictionMinimumReclaim", "eviction-minimum-reclaim", Shape::Map),
+    ("evictionSoft", "eviction-soft", Shape::Map),
+    ("evictionSoftGracePeriod", "eviction-soft-grace-period", Shape::Map),
     ("failCgroupV1", "fail-cgroupv1", Shape::Switch),
     ("failSwapOn", "fail-swap-on", Shape::Switch),
     ("featureGates", "", Shape::Other),
@@ -47,6 +52,7 @@ const KNOWN: [(&str, &str, Shape); 31] = [
     ("memoryManagerPolicy", "memory-manager-policy", Shape::Text),
     ("memorySwap", "", Shape::Map),
     ("memoryThrottlingFactor", "", Shape::Other),
+    ("mergeDefaultEvictionSettings", "", Shape::Switch),
     ("podPidsLimit", "pod-max-pids", Shape::Number),
     ("qosReserved", "qos-reserved", Shape::Map),
     ("reservedMemory", "reserved-memory", Shape::ReservedMemory),
@@ -59,12 +65,14 @@ const KNOWN: [(&str, &str, Shape); 31] = [
     ("systemReserved", "system-reserved", Shape::Map),
     ("systemReservedCgroup", "system-reserved-cgroup", Shape::Text),
     ("topologyManagerPolicy", "topology-manager-policy", Shape::Text),
+    ("topologyManagerPolicyOptions", "topology-manager-policy-options", Shape::Map),
+    ("topologyManagerScope", "topology-manager-scope", Shape::Text),
 ];
 
 #[derive(Clone, Debug, Default)]
 pub struct Fields {
     values: BTreeMap<String, Sourced<Value>>,
-    pub gates: BTreeMap<String, bool>,
+    pub gates: BTreeMap<String, Sourced<bool>>,
     /// The values in files for which a flag gives another.
     pub overridden: Vec<Overridden>,
     /// The keys that the kubelet does not know. It only logs them.
@@ -98,25 +106,20 @@ impl Fields {
         for (key, (mut value, line)) in fields {
             let origin = Origin::line(path, line);
             self.note_if_ignored(&key, &value, &origin);
-            if let Some((_, _, shape)) = KNOWN.iter().find(|it| it.0 == key)
-                && let Some(expected) = shape.unmet_by(&value)
+            if let Some(WrongType { found, expected }) = wrong_type(&key, &value) {
+                return Err(FileProblem::invalid(origin, found, format!("make it {expected}")));
+            }
+            for (name, on) in
+                value.as_object().into_iter().flatten().filter(|_| key == "featureGates")
             {
-                return Err(FileProblem::invalid(
-                    origin,
-                    format!("{key} is {value}"),
-                    format!("make it {expected}"),
-                ));
+                let source = Source::File(origin.clone());
+                self.gates.insert(name.clone(), Sourced { value: *on == true, source });
             }
             // A drop-in's map is merged with the earlier one, key by key.
             if let Some(Value::Object(earlier)) = self.values.get(&key).map(|field| &field.value)
                 && let Value::Object(later) = &mut value
             {
                 *later = earlier.clone().into_iter().chain(std::mem::take(later)).collect();
-            }
-            if let ("featureGates", Some(gates)) = (key.as_str(), value.as_object()) {
-                self.gates.extend(
-                    gates.iter().filter_map(|(name, on)| Some((name.clone(), on.as_bool()?))),
-                );
             }
             self.values.insert(key, Sourced { value, source: Source::File(origin) });
         }
@@ -174,10 +177,18 @@ impl Fields {
             self.values.insert(key.to_owned(), Sourced { value, source });
         }
         let gates = launch.values(&["feature-gates"]).flat_map(|list| list.split(','));
-        let gates = gates.filter_map(|gate| gate.split_once('='));
-        self.gates.extend(
-            gates.filter_map(|(name, on)| Some((name.trim().to_owned(), go_bool(on.trim())?))),
-        );
+        let source = Source::Flag("feature-gates", origins.get("feature-gates").cloned());
+        for gate in gates.filter(|gate| !gate.is_empty()) {
+            let (name, on) = gate.split_once('=').unwrap_or((gate, ""));
+            let value = go_bool(on.trim()).ok_or_else(|| {
+                refusal(
+                    &source,
+                    format!("--feature-gates has {gate:?}"),
+                    "write it as NAME=true or NAME=false",
+                )
+            })?;
+            self.gates.insert(name.trim().to_owned(), Sourced { value, source: source.clone() });
+        }
         Ok(())
     }
 
@@ -241,7 +252,7 @@ fn is_same(written: &Value, given: &Value) -> bool {
     written == given || written == "0s" || (written.is_string() && socket(written) == socket(given))
 }
 
-fn go_bool(text: &str) -> Option<bool> {
+pub fn go_bool(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
@@ -250,28 +261,6 @@ fn go_bool(text: &str) -> Option<bool> {
 }
 
 impl Shape {
-    /// What the value should be, if the kubelet cannot load it.
-    fn unmet_by(self, value: &Value) -> Option<&'static str> {
-        let is_text = |value: &Value| value.is_string() || value.is_null();
-        let (fits, expected) = match self {
-            Self::Text => (value.is_string(), "a string, in quotes"),
-            Self::Switch => (value.is_boolean(), "true or false, without quotes"),
-            Self::Number => (value.is_i64(), "a whole number, without quotes"),
-            Self::List => {
-                (value.as_array().is_some_and(|all| all.iter().all(is_text)), "a list of strings")
-            }
-            Self::Map => (
-                value.as_object().is_some_and(|all| all.values().all(is_text)),
-                "a mapping of names to strings, with each number in quotes",
-            ),
-            Self::ReservedMemory => {
-                (value.is_array(), "a list of NUMA nodes, each with its limits")
-            }
-            Self::Other => return None,
-        };
-        (!fits && !value.is_null()).then_some(expected)
-    }
-
     /// The setting as a file would have it, from each value that its flag was given.
     fn of_flag(self, given: &[&str]) -> Option<Value> {
         let last = *given.last()?;

@@ -8,6 +8,7 @@ mod node_allocatable;
 mod running;
 mod saved_state;
 mod settings;
+mod types;
 mod unread;
 
 use std::path::{Path, PathBuf};
@@ -18,12 +19,15 @@ use crate::process::Process;
 use crate::root::{Format, Root};
 use crate::source::FileProblem;
 use crate::version::Version;
+pub(crate) use duration::go_duration;
+pub(crate) use fields::go_bool;
 pub use fields::{Fields, Overridden, key_of_flag};
 use flags::OddWord;
 pub use node_allocatable::{NodeAllocatable, Reservation};
 pub use running::{Allocations, RunningKubelet, parse_allocations};
 pub use saved_state::SavedState;
 pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings, Stage};
+pub use types::wrong_type;
 pub use unread::flags_in_variable;
 
 #[derive(Clone, Debug)]

@@ -117,7 +117,7 @@ impl Settings {
 
 fn gate(fields: &Fields, name: &str, stage: Stage) -> Option<bool> {
     let all = if stage == Stage::Alpha { "AllAlpha" } else { "AllBeta" };
-    fields.gates.get(name).or(fields.gates.get(all)).copied()
+    fields.gates.get(name).or(fields.gates.get(all)).map(|gate| gate.value)
 }
 
 fn files_below(root: &Root, directory: &Path, depth: usize) -> Result<Vec<PathBuf>, FileProblem> {

@@ -3,10 +3,8 @@
 use std::path::Path;
 
 use super::kubeadm::{PLAIN, bundled_kubelet};
-use super::{ContainerdLayout, Distribution, Extension, ExtraFlags, Layout, Syntax, no_extension};
-use crate::launch::{Environment, expand, words};
-use crate::root::{Format, Root};
-use crate::source::FileProblem;
+use super::{ContainerdLayout, Distribution, Extension, Layout, Syntax, no_extension, snap};
+use crate::root::Root;
 
 const ARGS: &str = "/var/snap/microk8s/current/args";
 
@@ -20,7 +18,7 @@ pub(super) static MICROK8S: Distribution = Distribution {
 
 fn adapt(root: &Root, layout: &mut Layout) {
     layout.kubelet = bundled_kubelet(&["snap.microk8s.daemon-kubelite.service"]);
-    layout.kubelet.extra = flags(root);
+    layout.kubelet.extra = snap::flags(root, "microk8s", &Path::new(ARGS).join("kubelet"));
     layout.containerd = ContainerdLayout::bundled(
         &["snap.microk8s.daemon-containerd.service"],
         Path::new(ARGS).join("containerd.toml"),
@@ -37,18 +35,4 @@ fn adapt(root: &Root, layout: &mut Layout) {
             false => no_extension(root, request),
         }
     };
-}
-
-fn flags(root: &Root) -> Result<ExtraFlags, FileProblem> {
-    let environment = Environment::from([
-        ("SNAP".to_owned(), "/snap/microk8s/current".to_owned()),
-        ("SNAP_DATA".to_owned(), "/var/snap/microk8s/current".to_owned()),
-        ("SNAP_COMMON".to_owned(), "/var/snap/microk8s/common".to_owned()),
-    ]);
-    let path = Path::new(ARGS).join("kubelet");
-    root.note_format(&path, Format::Flags);
-    let text = root.read_lossy(&path)?.unwrap_or_default();
-    let lines = text.lines().filter(|line| !line.trim().starts_with('#'));
-    let words = lines.flat_map(words).flat_map(|word| expand(&word, &environment)).collect();
-    Ok(ExtraFlags { words, files: vec![path], ignored_lines: Vec::new() })
 }

@@ -3,12 +3,14 @@
 //! All that is particular to a distribution is in its own file here, which `KNOWN` lists.
 
 mod bottlerocket;
+mod canonical;
 mod eks;
 mod gke;
 mod k0s;
 mod kubeadm;
 mod microk8s;
 mod rancher;
+mod snap;
 mod talos;
 
 use std::path::{Path, PathBuf};
@@ -23,11 +25,12 @@ pub use k0s::K0S_MARKER;
 pub use rancher::rancher_option;
 
 /// They are tried in this order, so a distribution that also has another's paths comes first.
-static KNOWN: [&Distribution; 10] = [
+static KNOWN: [&Distribution; 11] = [
     &rancher::RKE2,
     &rancher::K3S,
     &k0s::K0S,
     &microk8s::MICROK8S,
+    &canonical::CANONICAL,
     &bottlerocket::BOTTLEROCKET,
     &talos::TALOS,
     &gke::GKE,

@@ -82,7 +82,9 @@ fn adapt(root: &Root, layout: &mut Layout, program: &str, units: &'static [&'sta
         let path = request.node.containerd.config_path.with_file_name(name);
         Ok(Extension::new(path, Syntax::Template, "{{ template \"base\" . }}\n"))
     };
-    layout.source_problems = hidden_template;
+    layout.source_problems = |root, node| {
+        hidden_template(root, node).into_iter().chain(stub_template(root, node)).collect()
+    };
     layout.install_risks = missed_by_kill_all;
 }
 
@@ -185,6 +187,41 @@ fn hidden_template(root: &Root, node: &Node) -> Vec<FileProblem> {
     let warning =
         FileProblem::warning(Origin::file(&hidden), format!("has no effect: {why}"), remedy);
     root.exists(hidden).then_some(warning).into_iter().collect()
+}
+
+/// A template replaces all that would be generated, unless it calls the base. One that has copied the
+/// base instead has its handlers, and in version 3 its socket.
+fn stub_template(root: &Root, node: &Node) -> Option<FileProblem> {
+    let paths = TEMPLATES.map(|name| node.containerd.config_path.with_file_name(name));
+    let path = paths
+        .iter()
+        .skip(usize::from(!node.containerd.reports_a_driver()))
+        .find(|it| root.exists(it))?;
+    let text = root.hint(path).filter(|text| !text.is_empty() && !text.contains("\"base\""))?;
+    let (config, name) = (node.containerd.config.as_ref().ok(), node.layout.name);
+    let lacks_socket = path.ends_with(TEMPLATES[0])
+        && !text.contains("address")
+        && config.is_none_or(|it| it.address.is_none());
+    let lacks_handlers =
+        !text.contains("runtimes") && config.is_none_or(|it| it.cri_origin.is_none());
+    let (origin, remedy) = (
+        Origin::file(path),
+        "begin it with {{ template \"base\" . }}, and keep only tables that the base lacks",
+    );
+    let message = |lack: &str| format!("leaves out the base, so containerd has {lack}");
+    match (lacks_socket, lacks_handlers) {
+        (true, _) => Some(FileProblem::invalid(
+            origin,
+            message(&format!("not {name}'s socket, and {name} waits for it for ever")),
+            remedy,
+        )),
+        (_, true) => Some(FileProblem::warning(
+            origin,
+            message(&format!("none of {name}'s settings for pods")),
+            remedy,
+        )),
+        _ => None,
+    }
 }
 
 /// The script finds shims by their path, below the data directory.

@@ -5,4 +5,5 @@ pub mod delegation;
 pub mod durability;
 pub mod memory_shrink;
 pub mod placement;
+pub mod startable;
 pub mod verify;

@@ -10,7 +10,7 @@ use crate::limit::{self, Limit};
 use crate::node::{Ancestry, Node};
 use crate::path::Location;
 use crate::table::RESOURCES;
-use crate::table::{self, Kind, Role};
+use crate::table::{self, Kind};
 use crate::value::{Format, Value};
 use crate::verdict::{Fault, Judge, RuleRefusal, quoted};
 
@@ -78,17 +78,6 @@ pub fn values(
         }
         None => Ok(()),
     }
-}
-
-/// Refuses a memory limit that the kernel rounds down to nothing. The runtime's first process would
-/// be killed, with an error that names no cause.
-pub fn can_start(limits: &[Limit], node: &Node, judge: &mut Judge) -> Result<(), RuleRefusal> {
-    if node.rootless || limit::number(limits, Role::MemoryLimit) != Some(0) {
-        return Ok(());
-    }
-    let asked = format!("the memory limit is less than one page, {} bytes", node.page_size);
-    let remedy = "raise it; in Kubernetes, 128m means 0.128 bytes and 128Mi means 128 MiB";
-    judge.fatal(Fault::new(Rule::Verify, asked, "no process can start in that", remedy))
 }
 
 const SUSPECT_RUNTIME: &str = "check the handler's BinaryName and the container's hooks";

@@ -226,7 +226,7 @@ fn a_memory_limit_under_one_page_is_refused() {
         for limit in [1, 4095] {
             assert_refused(create(limit), "verify", &["less than one page", "4096"]);
         }
-        for limit in [-1, 0, 4096] {
+        for limit in [-1, 0, 32 << 10] {
             assert!(create(limit).is_ok(), "{limit}");
         }
     }

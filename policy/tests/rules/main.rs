@@ -9,6 +9,7 @@ mod levels;
 mod manual;
 mod memory_shrink;
 mod paths;
+mod startable;
 mod values;
 
 use cgward_policy::bandwidth::Bandwidth;

@@ -11,6 +11,10 @@ fn with(settings: &str) -> Sysroot {
     node
 }
 
+fn with_options(options: &str) -> String {
+    format!("{STATIC}\ncpuManagerPolicyOptions: {{{options}}}")
+}
+
 fn doctor(node: &Sysroot) -> Report {
     node.run("doctor --kubelet-version 1.34")
 }
@@ -41,6 +45,34 @@ fn each_setting_that_stops_the_kubelet_is_named() {
         ("cpuManagerPolicyOptions: {full-pcpus-only: 'true'}", "managers", "the policy is none"),
         ("reservedSystemCPUs: '0'\nkubeReservedCgroup: /a", "managers", "kubeReservedCgroup"),
         ("memoryManagerPolicy: Static", "managers", "100Mi"),
+        ("maxPods: '110'", "config", "without quotes"),
+        ("authentication: {webhook: {cacheTTL: 120}}", "config", "webhook.cacheTTL is 120"),
+        ("featureGates: {NodeSwap: 'true'}", "config", "featureGates.NodeSwap"),
+        ("featureGates: {CPUManager: true}", "config", "no longer has"),
+        ("featureGates: {MemoryManager: false}", "config", "cannot be closed"),
+        ("featureGates: {MemoryQOS: true}", "config", "spell it MemoryQoS"),
+        ("evictionSoft: {memory.available: 1Gi}", "cgroups", "evictionSoftGracePeriod"),
+        ("evictionHard: {memory.availble: 1Gi}", "cgroups", "spell it memory.available"),
+        ("evictionHard: {memory.available: '0'}", "cgroups", "above 0"),
+        ("evictionHard: {nodefs.available: 110%}", "cgroups", "up to 100"),
+        ("evictionSoftGracePeriod: {pid.available: '90'}", "cgroups", "its unit"),
+        ("qosReserved: {cpu: 50%}", "cgroups", "percentage of memory"),
+        ("memoryThrottlingFactor: 90", "cgroups", "at most 1"),
+        ("reservedMemory: [{numaNode: 0, limits: {cpu: 1}}]", "managers", "only memory"),
+        (&with_options("full-cpus-only: 'true'"), "managers", "spell it full-pcpus-only"),
+        (&with_options("full-pcpus-only: 'yes'"), "managers", "cannot be"),
+        (&with_options("align-by-socket: 'true'"), "managers", "CPUManagerPolicyAlphaOptions"),
+        ("topologyManagerScope: node", "managers", "container or pod"),
+        (
+            "topologyManagerPolicy: restricted\ntopologyManagerPolicyOptions: {max-allowable-numa-nodes: '4'}",
+            "managers",
+            "from 8",
+        ),
+        (
+            "memoryManagerPolicy: Static\nreservedMemory: [{numaNode: 0, limits: {memory: 100Mi, hugepages-2Mi: 4Mi}}]",
+            "managers",
+            "take the huge pages out",
+        ),
     ] {
         doctor(&with(settings)).expect(&format!("kubelet-{id}"), "fail", &["config.yaml:", words]);
     }
@@ -50,6 +82,9 @@ fn each_setting_that_stops_the_kubelet_is_named() {
 fn the_settings_of_working_nodes_pass() {
     for settings in [
         STATIC,
+        &with_options("full-pcpus-only: 'true', strict-cpu-reservation: 'false'"),
+        "evictionSoft: {memory.available: 1Gi, nodefs.available: 0%}\nevictionSoftGracePeriod: {memory.available: 1m30s}",
+        "featureGates: {MemoryManager: true, FromTheFuture: false}\nclusterDNS: [10.0.0.10]\nsyncFrequency: 0s",
         "cgroupRoot: /\nsystemCgroups: /system.slice\npodPidsLimit: -1\nmemorySwap: {}",
         "systemReservedCgroup: /system\nkubeReservedCgroup: /runtime",
         &enforcing("system", "/system.slice").replace("-reserved]", "-reserved-compressible]"),
@@ -131,11 +166,13 @@ fn a_flag_that_does_not_exist_is_judged_by_the_version() {
         node.write("/etc/default/kubelet", format!("KUBELET_EXTRA_ARGS={flags}"))
             .run(&format!("doctor --kubelet-version {version}"))
     };
-    given("--container-runtime=remote", "1.26").expect_healthy();
+    given("--container-runtime=remote --feature-gates=CPUManager=true", "1.26").expect_healthy();
     for (flags, version, status, words) in [
         ("--container-runtime=remote", "1.27", "fail", "remove the flag"),
         ("--pod-pids-limit=99", "1.30", "fail", "--pod-max-pids"),
         ("--shutdown-grace-period 9s", "1.30", "fail", "set shutdownGracePeriod"),
+        ("--feature-gates=CPUManager=true", "1.33", "fail", "/etc/default/kubelet:1"),
+        ("--feature-gates=NodeSwap", "1.33", "fail", "NAME=true"),
         ("--fail-swap-on false", "1.30", "fail", "--NAME=VALUE"),
         ("\u{2013}v=2", "1.30", "fail", "U+2013"),
         ("--from-the-future", "1.34", "fail", "--help"),
@@ -143,4 +180,11 @@ fn a_flag_that_does_not_exist_is_judged_by_the_version() {
     ] {
         given(flags, version).expect("kubelet-config", status, &[words]);
     }
+}
+
+#[test]
+fn another_api_version_is_refused_and_a_pass_says_what_was_not_checked() {
+    let node = with("");
+    doctor(&node).expect("kubelet-config", "pass", &["only those about resources"]);
+    doctor(node.replace(KUBELET, "v1beta1", "v1")).expect("kubelet-config", "fail", &["v1beta1"]);
 }

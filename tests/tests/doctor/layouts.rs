@@ -95,3 +95,46 @@ fn the_steps_to_switch_name_what_generates_each_side() {
     node.write("/run/k0s/containerd/io.containerd.runtime.v2.task/k8s.io/a/config.json", "{}");
     node.doctor().expect("driver-init-system", "warn", &steps);
 }
+
+#[test]
+fn a_fault_in_a_generated_file_has_its_remedy_in_the_template() {
+    let node = Sysroot::of("k3s");
+    node.append(K3S_CONFIG, "[twice]\n[twice]\n").doctor().expect(
+        "containerd-config",
+        "fail",
+        &["k3s overwrites", ".toml.tmpl"],
+    );
+}
+
+#[test]
+fn a_template_that_neither_calls_nor_copies_the_base_is_found() {
+    let (node, template) = (Sysroot::of("k3s"), K3S_CONFIG.replace(".toml", "-v3.toml.tmpl"));
+    let doctor = || node.run("doctor --containerd-version 2.1");
+    node.write(K3S_CONFIG, "version = 3\n").write(&template, "version = 3\n");
+    doctor().expect("containerd-config", "fail", &["leaves out the base", "socket"]);
+    for whole in ["{{ template \"base\" . }}\n", "[grpc]\naddress = {{ .A }}\n[a.runtimes.runc]\n"]
+    {
+        node.write(&template, whole);
+        doctor().expect("containerd-config", "pass", &[]);
+    }
+}
+
+#[test]
+fn canonicals_snap_has_each_daemons_flags_in_a_file() {
+    let (node, args) = (Sysroot::empty(), "/var/snap/k8s/common/args");
+    let config = "/base/etc/containerd/config.toml";
+    node.write(
+        "/etc/systemd/system/snap.k8s.kubelet.service",
+        "[Service]\nExecStart=/usr/bin/snap run k8s.kubelet\n",
+    )
+    .write(&format!("{args}/kubelet"), "--cgroup-driver=\"systemd\"\n")
+    .write(&format!("{args}/containerd"), format!("--config=\"{config}\"\n"))
+    .write(
+        config,
+        format!("version = 2\n{}", crate::sysroot::handler("runc", "SystemdCgroup = false")),
+    );
+    let report = node.run("doctor --containerd-version 1.7");
+    assert_eq!(report.json["node"]["layout"], "Canonical Kubernetes");
+    report.expect("driver-agreement", "fail", &["args/kubelet:1", config]);
+    node.replace(config, "false", "true").run("doctor --containerd-version 1.7").expect_healthy();
+}

@@ -1,6 +1,7 @@
 //! `cgward doctor` and `cgward fix`, on fixtures under `--sysroot`.
 
 mod checks;
+mod cri_plugin;
 mod files;
 mod fix;
 mod kernel;

@@ -83,6 +83,9 @@ fn edited(asked: &Resources, edits: &Edits) -> Option<api::Resources> {
         changed.cpu.mut_or_insert_default().period.mut_or_insert_default().value =
             period.as_u64().unwrap_or(0);
     }
+    if let Some(shares) = differing("shares").and_then(|it| it.as_u64()) {
+        changed.cpu.mut_or_insert_default().shares.mut_or_insert_default().value = shares;
+    }
     let keys = after["unified"]
         .as_object()
         .into_iter()

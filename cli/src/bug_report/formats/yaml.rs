@@ -4,7 +4,7 @@ use std::iter::repeat;
 use std::path::Path;
 
 use cgward_node::Text;
-use cgward_node::kubelet::{document, key_of_flag};
+use cgward_node::kubelet::{document, key_of_flag, wrong_type};
 use cgward_node::layout::rancher_option;
 use serde_json::{Map, Value};
 
@@ -30,10 +30,15 @@ pub fn kubelet(bytes: &[u8], stand_ins: &mut StandIns) -> Vec<u8> {
 fn kubelet_field(key: &str, value: &Value, stand_ins: &mut StandIns) -> Option<(String, Value)> {
     let kind = match key {
         "kind" | "apiVersion" | "swapBehavior" => Some(Kind::Name),
-        _ => is_setting(key).then(|| Kind::of_kubelet_key(key)),
+        _ if is_setting(key) => Some(Kind::of_kubelet_key(key)),
+        _ => None,
     };
     if let Some(kind) = kind {
         return Some((key.to_owned(), allowed(value, kind, stand_ins)));
+    }
+    if wrong_type(key, value).is_some() {
+        // No setting of the kubelet is a list of lists, so this keeps the fault and none of the value.
+        return Some((key.to_owned(), serde_json::json!([[HIDDEN]])));
     }
     let name = key.split([':', '=']).next().unwrap_or(key);
     let below = misplaced(value, stand_ins);
