@@ -123,8 +123,10 @@ fn overflow(t: &Trial) -> Result<()> {
 fn no_watches(t: &Trial) -> Result<()> {
     let pod = t.pod().shim(Shim::Stock).run()?;
     let cgroup = pod.container().memory(LIMIT).run()?.cgroup()?;
-    let watches =
-        || t.sh(format!("cat /proc/{AGENT}/fdinfo/* 2>/dev/null | grep -c ^inotify || true"));
+    // It has two descriptors of the instance, and each lists every watch.
+    let watches = || {
+        t.sh(format!("cat /proc/{AGENT}/fdinfo/* 2>/dev/null | sort -u | grep -c ^inotify || true"))
+    };
     let usual =
         t.sh("sysctl fs.inotify.max_user_watches fs.inotify.max_user_instances | tr -d ' '")?;
     start(t, "--interval 3600")?;
@@ -161,7 +163,7 @@ fn churn(t: &Trial) -> Result<()> {
     let measure = || {
         let script = format!(
             "awk '/^RssAnon/ {{ print $2 }}' /proc/{AGENT}/status; ls /proc/{AGENT}/fd | wc -l
-            cat /proc/{AGENT}/fdinfo/* 2>/dev/null | grep -c ^inotify"
+            cat /proc/{AGENT}/fdinfo/* 2>/dev/null | sort -u | grep -c ^inotify"
         );
         t.sh(script)?.lines().map(|number| Ok(number.parse()?)).collect::<Result<Vec<u64>>>()
     };
