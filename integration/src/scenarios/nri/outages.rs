@@ -103,6 +103,9 @@ fn full_node(t: &Trial) -> Result<()> {
     let log = log()?;
     // Before that, a synchronization of so many that is merely slow gets such a line too.
     let (_, connected) = log.split_once("NRI: connected").context("the first connection")?;
-    ensure!(!connected.contains("containers start unchecked"), "it lost its connection:\n{log}");
+    ensure!(
+        !connected.contains("NRI: containers start unchecked"),
+        "it lost its connection:\n{log}"
+    );
     Ok(())
 }
