@@ -4,7 +4,7 @@ fn main() {
     println!("cargo::rerun-if-changed=messages");
     let mut names = vec!["runtime_options"];
     if std::env::var_os("CARGO_FEATURE_GRPC").is_some() {
-        names.extend(["containerd", "cri"]);
+        names.extend(["containerd", "cri", "kubernetes"]);
     }
     Codegen::new()
         .pure()

@@ -14,7 +14,7 @@ use cgward_policy::value::Value;
 use cgward_policy::{CgroupVersion, systemd_syntax, table};
 
 pub fn fuzz(input: &[u8]) {
-    let _ = cgward_node::kubelet::parse_allocations(input);
+    let _ = cgward_node::kubelet::Allocations::parse(input);
     let _ = cgward_policy::quantity::parse_milli(&String::from_utf8_lossy(input));
     let _ = Config::parse(input);
 

@@ -101,9 +101,13 @@ impl RuntimeOptions {
 
     /// `runtime` is the container's type, such as `io.containerd.runc.v2`.
     pub fn sandboxed_runtime<'a>(&'a self, runtime: &'a str) -> Option<&'a str> {
-        let is_sandboxed = |name: &&str| SANDBOXED_RUNTIMES.iter().any(|part| name.contains(part));
-        [runtime, self.binary()].into_iter().find(is_sandboxed)
+        [runtime, self.binary()].into_iter().find(|name| is_sandboxed(name))
     }
+}
+
+/// Takes the name of a runtime's type, or of its program.
+pub fn is_sandboxed(runtime: &str) -> bool {
+    SANDBOXED_RUNTIMES.iter().any(|part| runtime.contains(part))
 }
 
 impl Observer<'_> {

@@ -15,8 +15,10 @@ use cgward_policy::devices::{self, Grant};
 use cgward_policy::drift::TighterAncestor;
 use cgward_policy::expected::Expected;
 use cgward_policy::limit::{self, Limit};
+use cgward_policy::mount_options::RECURSIVE_PROTECTION;
 use cgward_policy::node::{Node, Systemd};
 use cgward_policy::path::{Location, slice_of};
+use cgward_policy::protection;
 use cgward_policy::snapshot::CgroupSnapshot;
 use cgward_policy::table::Role;
 use cgward_policy::unit::{Defaults, Rewrite, Unit};
@@ -217,7 +219,9 @@ impl<'a> Observer<'a> {
                 }
             }
         }
-        let tighter = wanted.limits.iter().filter_map(|asked| self.tighter(&ancestors, asked));
+        let tighter = wanted.limits.iter().filter_map(|asked| {
+            self.tighter(&ancestors, asked).or_else(|| self.capping(&ancestors, asked))
+        });
         *tighter_ancestors = tighter.collect();
         observation
     }
@@ -234,7 +238,11 @@ impl<'a> Observer<'a> {
             Wanted { limits: expected.placeholders(&self.node), ..Wanted::default() };
         let observation = self.observe(&owned, placeholders).await;
         let wanted = expected.wanted(&observation.snapshot);
-        Ok(Observation { wanted, tighter_ancestors: Vec::new(), ..observation })
+        // A tighter limit above is reported for the containers, which it binds.
+        let ancestors =
+            Vec::from_iter(std::iter::successors(owned.cgroup.parent(), Cgroup::parent));
+        let capped = wanted.limits.iter().filter_map(|asked| self.capping(&ancestors, asked));
+        Ok(Observation { tighter_ancestors: capped.collect(), wanted, ..observation })
     }
 
     fn read_files(&self, cgroup: &Cgroup, files: &[Limit], snapshot: &mut CgroupSnapshot) {
@@ -273,14 +281,39 @@ impl<'a> Observer<'a> {
         snapshot.disabled.extend(disabled);
     }
 
+    fn setting_of(&self, ancestor: &Cgroup, file: &Limit) -> io::Result<Value> {
+        let key = (ancestor.path(file.controller()).unwrap_or_default().into(), file.name.clone());
+        self.ancestors.or_read(key, || read(self.host, ancestor, file).map(|held| held.value))
+    }
+
+    /// The ancestor that makes a memory protection void, wholly or in part.
+    fn capping(&self, ancestors: &[Cgroup], asked: &Limit) -> Option<TighterAncestor> {
+        let is_protection = protection::FILES.contains(&asked.name.as_str());
+        let own = asked.value.number().filter(|&bytes| is_protection && bytes > 0)?;
+        let mut settings = Vec::new();
+        for ancestor in ancestors {
+            match (main_path(ancestor), self.setting_of(ancestor, asked)) {
+                (path, Ok(setting)) => settings.push((path, setting.number()?)),
+                ("/", Err(_)) => {}
+                (_, Err(_)) => return None,
+            }
+        }
+        // The kernel keeps whole pages.
+        let own = own - own % self.node.page_size;
+        // Most protections are granted in full, whatever the mount's options are.
+        protection::cap(own, &settings, false)?;
+        let is_recursive = self.host.mount_options().ok()?.has(RECURSIVE_PROTECTION);
+        let (path, grants) = protection::cap(own, &settings, is_recursive)?;
+        Some(TighterAncestor { asked: asked.clone(), path: path.into(), allows: grants.into() })
+    }
+
     fn tighter(&self, ancestors: &[Cgroup], asked: &Limit) -> Option<TighterAncestor> {
         if !asked.is_upper_limit() || asked.asks_nothing() {
             return None;
         }
         ancestors.iter().find_map(|ancestor| {
             let path = ancestor.path(asked.controller())?.to_owned();
-            let held = || read(self.host, ancestor, asked).map(|held| held.value);
-            let allows = self.ancestors.or_read((path.clone(), asked.name.clone()), held).ok()?;
+            let allows = self.setting_of(ancestor, asked).ok()?;
             // A pod and its container may round the same CPU limit differently.
             let pairs = allows.bandwidth().zip(asked.value.bandwidth());
             let is_rounding = pairs.is_some_and(|(allowed, asked)| allowed.is_near(asked));

@@ -10,6 +10,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use cgward_policy::devices::{DeviceNames, Grant};
 use cgward_policy::event::Event;
+use cgward_policy::mount_options::MountOptions;
 use cgward_policy::node::Node;
 use cgward_policy::unit::{Defaults, Property, Unit};
 
@@ -26,6 +27,9 @@ pub type LastLook<'a> = &'a (dyn Fn() -> io::Result<()> + Sync);
 #[async_trait]
 pub trait Host: Files + DeviceNames + Send + Sync {
     fn mounts(&self) -> io::Result<&Mounts>;
+
+    /// Of cgroup2, at this moment. A node that has not mounted it has none.
+    fn mount_options(&self) -> io::Result<MountOptions>;
 
     /// Asks systemd for its version only if `with_version`: only its own cgroups depend on that.
     async fn describe(&self, with_version: bool) -> io::Result<Node>;

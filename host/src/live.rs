@@ -12,6 +12,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use cgward_policy::devices::Grant;
 use cgward_policy::event::Event;
+use cgward_policy::mount_options::MountOptions;
 use cgward_policy::node::Node;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -57,6 +58,10 @@ impl Host for LiveHost {
 
     async fn describe(&self, with_version: bool) -> io::Result<Node> {
         node::observe(with_version).await
+    }
+
+    fn mount_options(&self) -> io::Result<MountOptions> {
+        cgroup::mount_options()
     }
 
     fn read_kernel_file(&self, path: &Path) -> io::Result<String> {

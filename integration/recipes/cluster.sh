@@ -9,6 +9,8 @@ control-plane)
     for program in etcd kube-apiserver kube-controller-manager kube-scheduler kubectl; do
         cp env/bin/$program .
     done
+    ;;
+keys)
     # One key serves every part. An elliptic one is cheap under emulation.
     # rustls takes no CA's certificate for a server's.
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 -subj /CN=lab \

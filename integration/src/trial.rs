@@ -53,6 +53,15 @@ pub struct Report {
 }
 
 impl Report {
+    /// For pods that ask for a memory protection which, as on most nodes, no ancestor grants.
+    pub fn findings_but_void_protections(&self) -> Vec<&Value> {
+        let is_void = |it: &Value| {
+            it["id"] == "ancestor-tighter"
+                && ["memory.min", "memory.low"].iter().any(|file| it["resource"] == *file)
+        };
+        self.findings().iter().filter(|it| !is_void(it)).collect()
+    }
+
     pub fn findings(&self) -> &[Value] {
         self.json["findings"].as_array().map_or(&[], Vec::as_slice)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use cgward_policy::level::KubeletCgroup;
+use cgward_policy::level::{KubeletCgroup, lineage, pod_uid_of};
 
 use crate::Sources;
 
@@ -19,6 +19,16 @@ impl Sources {
 
     pub(crate) fn cgroup_file(&self, path: &str, name: &str) -> Option<String> {
         self.kernel_file(self.directory_of(path)?.join(name))
+    }
+
+    /// The uid of the pod that a path in the kernel's log names, if it is surely of this node. Nodes
+    /// that are containers, as under kind, share that log with each other and with their machine.
+    pub(crate) fn own_pod_in_log(&self, path: &str) -> Option<String> {
+        let kubepods =
+            lineage(path).find(|it| KubeletCgroup::at(it) == Some(KubeletCgroup::Kubepods))?;
+        // Only the machine's root has no type.
+        let is_nested = self.cgroup_file("/", "cgroup.type").is_some();
+        pod_uid_of(path).filter(|_| !is_nested && lineage(kubepods).count() <= 2)
     }
 
     /// The path of each pod's cgroup, by its uid. It outlasts the pod's containers.

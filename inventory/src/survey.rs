@@ -145,6 +145,7 @@ impl<'a> Survey<'a> {
                 (Some(unseen.subject.clone()), Some(Level::Container));
             found.push(drift);
         }
+        found.extend(self.levels.unknown());
         found.extend(self.levels.leftovers());
         found
     }

@@ -44,6 +44,8 @@ pub struct Kernel {
     /// Whether swap is on now, and the line that turns it on at boot.
     pub has_swap: Option<bool>,
     pub swap_at_boot: Option<Origin>,
+    /// The options with which `/etc/fstab` mounts cgroup2, or mounts it again.
+    pub cgroup2_in_fstab: Option<String>,
     /// What shows that huge pages are set aside.
     pub huge_pages: Option<Origin>,
     pub memory: Option<u64>,
@@ -129,6 +131,7 @@ impl Kernel {
             pi_arguments: pi_arguments.or(is_pi.then_some(PI_ARGUMENTS[0])).map(Into::into),
             has_swap: root.hint("/proc/swaps").map(|table| table.trim().lines().count() > 1),
             swap_at_boot: swap_at_boot(root),
+            cgroup2_in_fstab: cgroup2_in_fstab(root),
             huge_pages: huge_pages(root, &meminfo, &arguments),
             memory: counter(&meminfo, "MemTotal:").and_then(|kib| kib.checked_mul(1024)),
             online_cpus: root
@@ -220,6 +223,17 @@ pub fn turns_swap_on(line: &str) -> bool {
         [device, _, "swap", options, ..] => !device.starts_with('#') && !options.contains("noauto"),
         _ => false,
     }
+}
+
+fn cgroup2_in_fstab(root: &Root) -> Option<String> {
+    root.hint("/etc/fstab")?.lines().find_map(|line| {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [source, _, "cgroup2", options, ..] if !source.starts_with('#') => {
+                Some(options.to_owned())
+            }
+            _ => None,
+        }
+    })
 }
 
 fn swap_at_boot(root: &Root) -> Option<Origin> {

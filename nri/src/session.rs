@@ -57,8 +57,9 @@ pub trait Plugin {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
     pub resources: Option<Resources>,
-    /// Only for a create.
+    /// These two are only for a create. A mount whose destination starts with `-` is a removal.
     pub annotations: HashMap<String, String>,
+    pub mounts: Vec<api::Mount>,
 }
 
 /// Serves the runtime until the connection ends. The runtime never says goodbye.
@@ -199,6 +200,7 @@ impl Changes {
         let linux = MessageField::some(api::LinuxAdjustment { resources, ..Default::default() });
         let adjustment = MessageField::some(api::Adjustment {
             annotations: self.annotations,
+            mounts: self.mounts,
             linux,
             ..Default::default()
         });

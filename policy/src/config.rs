@@ -19,17 +19,19 @@ pub enum Rule {
     Delegation,
     Durability,
     MemoryShrink,
+    MountOptions,
     Verify,
 }
 
 impl Rule {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Driver,
         Self::CgroupPath,
         Self::CpuBandwidth,
         Self::Delegation,
         Self::Durability,
         Self::MemoryShrink,
+        Self::MountOptions,
         Self::Verify,
     ];
 
@@ -41,6 +43,7 @@ impl Rule {
             Self::Delegation => "delegation",
             Self::Durability => "durability",
             Self::MemoryShrink => "memory-shrink",
+            Self::MountOptions => "mount-options",
             Self::Verify => "verify",
         }
     }

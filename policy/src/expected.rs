@@ -45,6 +45,22 @@ pub struct Mismatch {
 }
 
 impl Expected {
+    /// What stays sure under a kubelet whose rules may have changed: that a limit exists, and that
+    /// a pod needs its containers' huge pages. Any value then comes from the unit.
+    #[must_use]
+    pub fn for_newer_kubelet(mut self) -> Self {
+        for expectation in [&mut self.cpu, &mut self.memory, &mut self.memory_high, &mut self.pids]
+        {
+            *expectation = match expectation {
+                Expectation::Exactly(_) | Expectation::Configured(_) | Expectation::SomeLimit => {
+                    Expectation::SomeLimit
+                }
+                _ => Expectation::Unknown,
+            };
+        }
+        self
+    }
+
     /// What to observe a cgroup against, so that the snapshot has all that a repair may need: the
     /// huge page files, and the memory in use, which is read only if the limit may be lowered.
     pub fn placeholders(&self, node: &Node) -> Vec<Limit> {

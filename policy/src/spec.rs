@@ -9,6 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use crate::bandwidth::Bandwidth;
 use crate::finding::Subject;
 use crate::pod_limits::Amounts;
+use crate::rules::mount_options::Mount;
 use crate::text::without_bom;
 use crate::value::Value;
 
@@ -123,6 +124,8 @@ pub struct Edits {
     pub withheld: Vec<String>,
     /// Unit properties, passed as annotations so that they apply before any hook has run.
     pub properties: Vec<(&'static str, u64)>,
+    /// Each replaces the cgroup mount with the same destination.
+    pub mounts: Vec<Mount>,
 }
 
 /// In bytes, as a spec counts them. `u64::MAX` is no limit.
@@ -159,12 +162,26 @@ impl Edits {
         let mut annotations: OwnedObject = member(&original, "annotations")?;
         annotations.extend(self.annotations().map(|(key, value)| (key, raw(&value))));
         let (linux, annotations) = (to_raw_value(&linux)?, to_raw_value(&annotations)?);
+        let mounts = to_raw_value(&self.apply_to_mounts(member(&original, "mounts")?))?;
         let mut document = original.clone();
+        if !self.mounts.is_empty() {
+            document.insert("mounts".to_owned(), &mounts);
+        }
         document.insert("linux".to_owned(), &linux);
         if !self.properties.is_empty() {
             document.insert("annotations".to_owned(), &annotations);
         }
         serde_json::to_vec(&document)
+    }
+
+    fn apply_to_mounts(&self, mounts: Vec<&RawValue>) -> Vec<Box<RawValue>> {
+        let replacement = |text: &RawValue| {
+            let old = serde_json::from_str::<Mount>(text.get())
+                .ok()
+                .filter(Mount::is_new_cgroup_mount)?;
+            self.mounts.iter().find(|new| new.destination == old.destination).map(raw)
+        };
+        mounts.into_iter().map(|text| replacement(text).unwrap_or(text.to_owned())).collect()
     }
 
     /// A value is changed wherever it was asked: as a field, as a `unified` key, or both.

@@ -173,8 +173,12 @@ impl Judge {
 
     /// Takes back one rule's repairs, which could not be completed or checked, and notes why.
     pub fn repairs_failed(&mut self, rule: Rule, message: &str) {
-        self.notes.retain(|note| note.action != Outcome::Repaired || note.finding.id != rule.id());
+        self.forget_repairs_of(rule);
         self.unknown(rule, message);
+    }
+
+    pub fn forget_repairs_of(&mut self, rule: Rule) {
+        self.notes.retain(|note| note.action != Outcome::Repaired || note.finding.id != rule.id());
     }
 
     /// Takes back a refusal that turned out to have no object.

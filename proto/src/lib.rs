@@ -14,6 +14,8 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/generated/mod.rs"));
 }
 
+#[cfg(feature = "grpc")]
+pub use generated::kubernetes;
 pub use protobuf;
 
 /// What containerd sends to a shim whose handler has a custom runtime type.

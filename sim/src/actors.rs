@@ -89,6 +89,7 @@ impl Shim {
             bundle: &bundle,
             spec: &spec,
             systemd_cgroup: container.state.has_unit,
+            runtime_is_sandboxed: false,
             runtime_is_crun: container.state.runtime == Runtime::Crun,
         };
         let Ok(guard) = block_on(pod.admit(admission)) else { return false };

@@ -256,6 +256,10 @@ impl Host for SimHost {
         Ok(&self.mounts)
     }
 
+    fn mount_options(&self) -> io::Result<cgward_policy::mount_options::MountOptions> {
+        Ok(Default::default())
+    }
+
     async fn describe(&self, _: bool) -> io::Result<Node> {
         let version = self.begin(Operation::Other)?.systemd.version;
         Ok(Node::new(self.mounts.version(), Systemd::Version(version)))

@@ -59,7 +59,9 @@ impl Plugin {
         let mut followed = self.follow(&container);
         let sandbox = describe(host, 0);
         let sandbox = Sandbox { cgroups_path: &sandbox.spec.cgroups_path, pid: sandbox.pid };
-        let Ok(edits) = verdict_of(|answer| followed.create(sandbox, true, answer)) else {
+        let Ok(edits) =
+            verdict_of(|answer| followed.create(sandbox, Default::default(), true, answer))
+        else {
             return false;
         };
         let given = edits.apply_to_spec(&spec(&container)).expect("it is a spec");

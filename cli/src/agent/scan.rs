@@ -165,7 +165,9 @@ impl<'a> Scanner<'a> {
             }
         };
         self.state.is_good &= has_examined;
-        if let (Some(events), Some(monitor)) = (&self.pod_events, &self.monitor) {
+        if let (Some(events), Some(monitor)) = (&self.pod_events, &self.monitor)
+            && !refusals.is_empty()
+        {
             events.add_refusals(&refusals, &monitor.inventory.pods);
         }
         self.tell_of_limits();

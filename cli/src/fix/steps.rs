@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cgward_host::bus::Bus;
+use cgward_host::cgroup::mount_options;
 use cgward_host::{logind, manager};
+use cgward_node::cgroups::MOUNT;
 use cgward_node::live::PIN_UNIT;
+use rustix::fs::CWD;
+use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fspick};
 use tokio::time::{Instant, sleep};
 
 use super::cgroups;
@@ -24,6 +28,7 @@ pub(super) async fn take(step: Step, global: &Global) -> Result<String> {
             manager::restart(PIN_UNIT).await?;
             Ok(format!("{PIN_UNIT} is active"))
         }
+        Step::AddMountOptions(options) => add_mount_options(&options),
         Step::ReloadLogind(expected) => {
             let bus = Bus::system().await?;
             logind::reload(&bus).await?;
@@ -56,4 +61,23 @@ async fn reload_systemd(global: &Global) -> Result<String> {
             format!("systemd was reloaded, with {} to keep limits", count(repairs, "repair"))
         }
     })
+}
+
+/// The kernel replaces the whole set, so those in effect are given again.
+fn add_mount_options(options: &[String]) -> Result<String> {
+    let reconfigure = || {
+        let mount = fspick(CWD, MOUNT, FsPickFlags::FSPICK_CLOEXEC)?;
+        for option in mount_options()?.in_effect.iter().chain(options) {
+            fsconfig_set_flag(&mount, option)?;
+        }
+        fsconfig_reconfigure(&mount)?;
+        mount_options()
+    };
+    let now = reconfigure().with_context(|| format!("cannot remount {MOUNT}"))?;
+    ensure!(
+        options.iter().all(|option| now.has(option)),
+        "the kernel takes them only from the node's own cgroup namespace; run this on the node, \
+         or in a privileged pod"
+    );
+    Ok(format!("it has {}", Vec::from_iter(now.in_effect).join(", ")))
 }

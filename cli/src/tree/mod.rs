@@ -95,6 +95,7 @@ async fn begin(args: &Args, global: &Global) -> Result<(Inventory, Sampler)> {
     let mut inventory = Inventory::around(global.sources().await, args.pod.as_deref()).await?;
     let mut sampler = select(args, &mut inventory).await?;
     sampler.add_guards(&inventory);
+    sampler.reads_protections = true;
     Ok((inventory, sampler))
 }
 

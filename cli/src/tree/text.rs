@@ -10,12 +10,15 @@ use cgward_policy::finding::{Status, one_line};
 use cgward_policy::level::{KubeletCgroup, Level, QosClass, lineage};
 use cgward_policy::quantity;
 use cgward_policy::table::Role;
-use cgward_policy::usage::{Chain, Container, Usage};
+use cgward_policy::usage::{Chain, Container, Protection, Usage};
 
 use crate::report::{columns, paint, status_style};
 
-const TITLES: [&str; 10] =
-    ["NAME", "CPU", "WEIGHT", "MEMORY", "PEAK", "PIDS", "THR", "PSI", "OOM", "GUARD"];
+const TITLES: [&str; 11] =
+    ["NAME", "CPU", "WEIGHT", "MEMORY", "PEAK", "PROTECTED", "PIDS", "THR", "PSI", "OOM", "GUARD"];
+const PROTECTED: usize = 5;
+const PROTECTION_LEGEND: &str =
+    "PROTECTED: memory.min and memory.low, as in effect/asked where an ancestor grants less.\n";
 const LEGEND: &str = "\
 Use/limit in effect. ^P, ^Q, ^N: the pod, the QoS class or the node sets that limit.
 THR: periods throttled. PSI: percent of time stalled on CPU/memory. OOM: kills.
@@ -43,6 +46,7 @@ struct Row<'a> {
     container: Option<&'a Container>,
     /// It is a pod with kills that none of its running containers shows.
     has_other_kills: bool,
+    protections: BTreeMap<&'static str, Protection>,
 }
 
 /// The pods of one class by name and cgroup, each with its containers.
@@ -70,7 +74,14 @@ pub fn text(
         return "No row shows trouble. `cgward why` also knows the past.\n".to_owned();
     }
     let header = TITLES.map(|title| paint(Style::new().bold(), title)).to_vec();
-    let table = columns(&Vec::from_iter([header].into_iter().chain(rows.iter().map(Row::cells))));
+    let mut lines = Vec::from_iter([header].into_iter().chain(rows.iter().map(Row::cells)));
+    // Most nodes protect no memory, and their table stays narrower.
+    let has_protection = rows.iter().any(|row| !row.protections.is_empty());
+    if !has_protection {
+        lines.iter_mut().for_each(|cells| drop(cells.remove(PROTECTED)));
+    }
+    let table = columns(&lines);
+    let protection = if has_protection { PROTECTION_LEGEND } else { "" };
     let eviction = eviction.threshold.as_ref().map(|threshold| {
         let available = eviction.available.map(|it| format!(", and {} is", quantity::bytes(it)));
         format!(
@@ -79,7 +90,7 @@ pub fn text(
             available.unwrap_or_default()
         )
     });
-    format!("{table}\n{}{LEGEND}", eviction.unwrap_or_default())
+    format!("{table}\n{}{LEGEND}{protection}", eviction.unwrap_or_default())
 }
 
 fn rows(usage: &Usage) -> Vec<Row<'_>> {
@@ -109,6 +120,9 @@ fn rows(usage: &Usage) -> Vec<Row<'_>> {
         oom_kills: path.and_then(|path| kills.get(path).copied()),
         container: None,
         has_other_kills: false,
+        protections: path
+            .and_then(|it| Some(usage.protections(&usage.chain(it)?)))
+            .unwrap_or_default(),
     };
     let of_containers = |depth, mut all: Vec<_>| {
         all.sort_by_key(|it: &&Container| &it.subject);
@@ -194,6 +208,21 @@ impl Row<'_> {
             || self.is_nearly_full(Column::Pids, Role::PidsLimit)
     }
 
+    fn protected(&self) -> String {
+        let spell = |(file, Protection { own, effective, bound_by }): (&&str, &Protection)| {
+            let (name, [own, effective]) =
+                (file.trim_start_matches("memory."), [*own, *effective].map(quantity::bytes));
+            match bound_by.as_deref().map(Level::above) {
+                None => format!("{name}={own}"),
+                above => {
+                    alarming(format!("{name}={effective}/{own}{}", mark(above)), true, Status::Warn)
+                }
+            }
+        };
+        let all = Vec::from_iter(self.protections.iter().rev().map(spell));
+        or_dash((!all.is_empty()).then(|| all.join(",")))
+    }
+
     fn cells(&self) -> Vec<String> {
         let name = format!("{}{}", " ".repeat(self.depth), self.name);
         let Some(chain) = &self.chain else {
@@ -209,12 +238,7 @@ impl Row<'_> {
         let spelt = |column, spell: fn(u64) -> String| or_dash(self.figure(column).map(spell));
         let gauge = |column, role, spell| {
             let bound = chain.in_effect_for(role);
-            let mark = match bound.map(|bound| bound.by.level).filter(|&it| it != chain.own.level) {
-                Some(Level::Pod) => "^P",
-                Some(Level::Qos) => "^Q",
-                Some(_) => "^N",
-                None => "",
-            };
+            let mark = mark(bound.map(|bound| bound.by.level).filter(|&it| it != chain.own.level));
             let text =
                 format!("{}/{}{mark}", spelt(column, spell), or_dash(bound.map(|it| it.text())));
             alarming(text, self.is_nearly_full(column, role), Status::Warn)
@@ -225,6 +249,7 @@ impl Row<'_> {
             spelt(Column::Weight, |weight| weight.to_string()),
             gauge(Column::Memory, Role::MemoryLimit, quantity::bytes),
             spelt(Column::Peak, quantity::bytes),
+            self.protected(),
             gauge(Column::Pids, Role::PidsLimit, quantity::count),
             alarming(
                 spelt(Column::Thr, |percent| format!("{percent}%")),
@@ -242,6 +267,16 @@ impl Row<'_> {
     }
 }
 
+/// Says that a cgroup above decides.
+fn mark(above: Option<Level>) -> &'static str {
+    match above {
+        Some(Level::Pod) => "^P",
+        Some(Level::Qos) => "^Q",
+        Some(_) => "^N",
+        None => "",
+    }
+}
+
 fn alarming(text: String, is_alarming: bool, status: Status) -> String {
     if is_alarming { paint(status_style(status), &text) } else { text }
 }
@@ -253,6 +288,7 @@ fn or_dash(text: Option<String>) -> String {
 #[cfg(test)]
 mod tests {
     use cgward_policy::finding::Subject;
+    use cgward_policy::mount_options::MountOptions;
     use cgward_policy::usage::examples::{NODE, OWN, POD, QOS, busy, idle, killed};
 
     use super::*;
@@ -306,6 +342,31 @@ mod tests {
             lines(&pod, &["a\nb"], None, false)[3..],
             [format!(r"shop/{pod}/a\nb 150m/200m 4 9Mi/24Mi^P 20Mi 3/4.1M^N 40% -/- 4 nri")]
         );
+    }
+
+    #[test]
+    fn a_protection_shows_as_far_as_the_ancestors_grant_it() {
+        let protecting = |path, min: u64, low: u64| {
+            let mut sample = idle(path, &[]);
+            sample.latest.details_mut().protections =
+                [("memory.min", min << 20), ("memory.low", low << 20)].into();
+            sample
+        };
+        let samples = [
+            protecting(OWN, 8, 16),
+            protecting(POD, 8, 16),
+            protecting(QOS, 8, 0),
+            protecting(NODE, 9, 4),
+        ];
+        let container = Container { cgroup: Some(OWN.into()), ..Container::default() };
+        let mut usage = Usage::of(vec![container], samples);
+        for (options, cell) in
+            [("", "min=8Mi,low=0/16Mi^Q"), ("memory_recursiveprot", "min=8Mi,low=4Mi/16Mi^N")]
+        {
+            usage.mount_options = MountOptions::new(options, options);
+            let text = text(&usage, None, false, &Eviction::default());
+            assert!(text.contains(cell) && text.contains("PROTECTED:"), "{text}");
+        }
     }
 
     #[test]

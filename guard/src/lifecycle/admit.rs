@@ -11,6 +11,7 @@ use cgward_policy::Driver;
 use cgward_policy::config::Rule;
 use cgward_policy::path::form_of;
 use cgward_policy::plan::ContainerPlan;
+use cgward_policy::rules::mount_options::{Mount, SharedMounts};
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::spec::Spec;
 use cgward_policy::verdict::{Fault, Judge, RuleRefusal};
@@ -29,6 +30,8 @@ pub struct Admission<'a> {
     /// The handler's option.
     pub systemd_cgroup: bool,
     pub runtime_is_crun: bool,
+    /// The runtime has a kernel of its own, in which the container's mounts are made.
+    pub runtime_is_sandboxed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +60,11 @@ impl PodGuard {
         };
         let mut guard =
             self.unplanned(identity, &asked, handler, admission.runtime_is_crun, &mut judge).await;
-        let planned = self.plan(&mut guard, &asked, &mut judge).map(|plan| {
+        let planned = self.plan(&mut guard, &asked, &mut judge).map(|mut plan| {
+            if !admission.runtime_is_sandboxed {
+                let mounts = SharedMounts::in_spec(admission.spec);
+                plan.edits.mounts = guard.repaired_mounts(mounts, &mut judge);
+            }
             guard.prepare(&plan, admission.spec, &mut judge);
             *lock(&guard.current) = Current { asked, plan };
         });
@@ -152,6 +159,11 @@ impl PodGuard {
 }
 
 impl ContainerGuard {
+    pub(super) fn repaired_mounts(&self, mounts: SharedMounts, judge: &mut Judge) -> Vec<Mount> {
+        let Some(node) = &self.node else { return Vec::new() };
+        mounts.repaired(node, self.runtime_is_crun, || self.host.mount_options(), judge)
+    }
+
     fn prepare(&self, plan: &ContainerPlan, spec: &[u8], judge: &mut Judge) {
         if !plan.edits.is_empty() {
             let path = self.journal.bundle.join("config.json");

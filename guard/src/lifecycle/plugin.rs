@@ -12,6 +12,7 @@ use cgward_host::{Host, config};
 use cgward_policy::config::Rule;
 use cgward_policy::path::{form_of, locate};
 use cgward_policy::plan::ContainerPlan;
+use cgward_policy::rules::mount_options::SharedMounts;
 use cgward_policy::rules::placement::{Placement, place};
 use cgward_policy::spec::{Edits, Resources, Spec};
 use cgward_policy::verdict::{Fault, Judge, Outcome, RuleRefusal};
@@ -117,6 +118,7 @@ impl FollowedContainer {
     pub fn create(
         &mut self,
         sandbox: Sandbox<'_>,
+        mounts: SharedMounts,
         sees_unified: bool,
         answer: impl FnOnce(Verdict) -> bool,
     ) {
@@ -134,7 +136,8 @@ impl FollowedContainer {
                     pair.is_legal() && pair.is_limited() && pair.safe_to_round(None) == pair
                 });
             let bandwidth = plan.edits.bandwidth.filter(|_| !is_taken);
-            Edits { properties, bandwidth, withheld: Vec::new(), ..plan.edits }
+            let mounts = self.guard.repaired_mounts(mounts, &mut judge);
+            Edits { properties, bandwidth, mounts, withheld: Vec::new(), ..plan.edits }
         });
         let repairs_pair = edits.as_ref().is_ok_and(|edits| edits.bandwidth.is_some());
         let gives_properties = edits.as_ref().is_ok_and(|edits| !edits.properties.is_empty());
@@ -373,6 +376,7 @@ impl FollowedContainer {
     ) -> bool {
         let is_heeded = answer(verdict);
         if !is_heeded {
+            judge.forget_repairs_of(Rule::MountOptions);
             judge.refusal_had_no_effect();
             judge.unknown(
                 Rule::Verify,
@@ -386,7 +390,7 @@ impl FollowedContainer {
 
 /// Leaves out the repairs that the step after the runtime's will see hold, and record then.
 fn before_the_runtime(mut judge: Judge) -> Judge {
-    let is_made = |id: &str| id == Rule::Delegation.id();
+    let is_made = |id: &str| [Rule::Delegation.id(), Rule::MountOptions.id()].contains(&id);
     judge.notes.retain(|note| {
         !note.is_routine() && (note.action != Outcome::Repaired || is_made(&note.finding.id))
     });

@@ -14,7 +14,7 @@ use nix::fcntl::OFlag;
 
 pub use huge_pages::huge_page_sizes;
 use mounts::Mount;
-pub use mounts::Mounts;
+pub use mounts::{Mounts, mount_options};
 pub use statistics::Statistics;
 
 use crate::files::open;

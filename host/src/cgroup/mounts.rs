@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use cgward_policy::CgroupVersion;
+use cgward_policy::mount_options::MountOptions;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use procfs_core::process::MountInfo;
 
@@ -87,4 +88,18 @@ impl Mounts {
     pub fn version(&self) -> CgroupVersion {
         self.version
     }
+}
+
+/// Every mount of cgroup2 shows the same options, so the first will do.
+pub fn mount_options() -> io::Result<MountOptions> {
+    for line in BufReader::new(File::open("/proc/self/mounts")?).split(b'\n') {
+        let line = line?;
+        if let [_, _, "cgroup2", options, ..] =
+            String::from_utf8_lossy(&line).split(' ').collect::<Vec<_>>()[..]
+        {
+            let features = fs::read_to_string("/sys/kernel/cgroup/features")?;
+            return Ok(MountOptions::new(options, &features));
+        }
+    }
+    Ok(MountOptions::default())
 }

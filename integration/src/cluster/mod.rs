@@ -1,4 +1,4 @@
-//! The `cluster` node's API, driven by kubectl and helm. Like crictl, they run on the host.
+//! A cluster's API, driven by kubectl and helm. Like crictl, they run on the host.
 
 pub mod prometheus;
 
@@ -17,7 +17,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::cache::{self, output_of};
 use crate::guest::Forward;
-use crate::nodes::cluster::{CONTROL_PLANE, HELM};
+use crate::nodes::cluster::{HELM, KEYS};
 use crate::product::Product;
 use crate::trial::{Trial, wait_until};
 
@@ -56,14 +56,15 @@ impl Drop for Cluster<'_> {
 
 impl<'t> Cluster<'t> {
     pub fn of(trial: &'t Trial) -> Result<Self> {
-        let (home, programs) = (TempDir::with_prefix("cgward-lab")?, CONTROL_PLANE.build()?);
+        let programs = trial.node.control_plane().context("this node is no cluster")?.build()?;
+        let home = TempDir::with_prefix("cgward-lab")?;
         let socket = home.path().join("api.sock");
         let forward = trial.forward("/run/kube-api.sock", &socket)?;
         // Kubernetes' clients speak only TCP. The API server asks for the guest's token.
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let config = trial.read("/etc/kubernetes/admin.conf")?;
         let config = config.replace("127.0.0.1:6443", &port.local_addr()?.to_string());
-        let config = config.replace("/lab/control-plane", &programs.display().to_string());
+        let config = config.replace("/lab/keys", &KEYS.build()?.display().to_string());
         fs::write(home.path().join("kubeconfig"), config)?;
         let listener = OwnedFd::from(port.try_clone()?).into();
         thread::spawn(move || {
@@ -160,7 +161,11 @@ impl<'t> Cluster<'t> {
 
     /// Begins an in-place resize of some of a pod's `containers`.
     pub fn resize(&self, pod: &str, containers: Value) -> Result<()> {
-        let patch = json!({"spec": {"containers": containers}}).to_string();
+        self.resize_spec(pod, json!({"containers": containers}))
+    }
+
+    pub fn resize_spec(&self, pod: &str, spec: Value) -> Result<()> {
+        let patch = json!({"spec": spec}).to_string();
         self.kubectl(&["patch", "pod", pod, "--subresource=resize", "--patch", &patch]).map(drop)
     }
 

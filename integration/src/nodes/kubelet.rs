@@ -1,7 +1,7 @@
 //! Nodes with a real kubelet, which runs one static pod.
 
 use super::{CONTAINERD, IMAGE, Node, SYSTEM, V2};
-use crate::cache::{self, Recipe};
+use crate::cache;
 
 pub const WAIT_FOR_POD: &str = include_str!("../../guest/tools/wait-for-static-pod.sh");
 const STANDALONE: &str = include_str!("../../guest/setup/kubelet.sh");
@@ -18,10 +18,7 @@ pub const KUBELET: Node = Node {
 pub const NEWEST_KUBELET: Node = Node {
     name: "kubelet-1.37",
     about: "as kubelet, with kubelet 1.37 and containerd 2.3",
-    programs: &[
-        cache::CONTAINERD_2,
-        Recipe::new("kubelet", &["recipes/kubelet-from-source.sh"]).of("v1.37.2"),
-    ],
+    programs: &[cache::CONTAINERD_2, super::cluster::NEWEST_KUBELET],
     configure: &[SYSTEM, CONTAINERD, "lab-use-containerd-2", STANDALONE],
     ..KUBELET
 };

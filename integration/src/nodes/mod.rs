@@ -27,6 +27,7 @@ pub static ALL: &[&Node] = &[
     &kubelet::KUBELET,
     &kubelet::NEWEST_KUBELET,
     &cluster::CLUSTER,
+    &cluster::CLUSTER_1_34,
     &unusual::NO_SYSTEMD,
     &unusual::NESTED,
     &unusual::ROOTLESS,

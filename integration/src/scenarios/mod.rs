@@ -33,6 +33,8 @@ const TOPICS: &[&[Scenario]] = &[
     limits::durability::SCENARIOS,
     limits::devices::SCENARIOS,
     limits::memory_shrink::SCENARIOS,
+    limits::mount_options::SCENARIOS,
+    limits::protection::SCENARIOS,
     limits::oom::SCENARIOS,
     limits::drift::SCENARIOS,
     limits::random::SCENARIOS,

@@ -89,8 +89,8 @@ impl<'a> Neighbourhood<'a> {
             written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > RESIZE_TAKES));
         for (container, chain) in usage.workloads() {
             let member = self.members.get(container.id.as_str());
-            let granted =
-                member.and_then(|(pod, it)| allocations.get(&pod.uid)?.containers.get(&it.name));
+            let granted = member
+                .and_then(|(pod, it)| allocations.pods.get(&pod.uid)?.containers.get(&it.name));
             let is_stuck = |amounts| resize::cause(&chain, granted?, amounts, is_settled);
             if is_stuck(resize::held_by(&chain)).is_some()
                 && let Ok(spec) = sources.spec(CRI_NAMESPACE, &container.id).await

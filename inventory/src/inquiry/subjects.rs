@@ -208,7 +208,7 @@ impl<'a> Subjects<'a> {
             .filter_map(|it| it.kill.victim_cgroup.as_ref());
         let uids = paths
             .filter(|path| id_in(path).is_none_or(|id| !known.contains(id)))
-            .filter_map(|path| pod_uid_of(path));
+            .filter_map(|path| self.inventory.sources.own_pod_in_log(path));
         let uids: BTreeSet<String> = uids.filter(|uid| !known.contains(uid.as_str())).collect();
         self.pods.extend(uids.iter().map(|uid| pods::nameless(uid)));
     }

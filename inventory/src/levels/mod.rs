@@ -107,13 +107,14 @@ impl<'a> Levels<'a> {
         wording: Wording,
     ) -> Result<Option<(Observation, Vec<Drift>)>> {
         let (sources, LevelTarget { path, level, .. }) = (&self.inventory.sources, target);
-        let (records, (expected, gap)) = match &target.basis {
+        let (records, allocations) = self.allocations();
+        let (records, (mut expected, gap)) = match &target.basis {
             Basis::Settings(expected) => (Stamps::default(), (expected.clone(), None)),
-            Basis::Pod(pod) => {
-                let (records, allocations) = self.allocations();
-                (records, pod.expected(&allocations, asking).await)
-            }
+            Basis::Pod(pod) => (records, pod.expected(&allocations, asking).await),
         };
+        if allocations.is_of_newer_kubelet {
+            expected = expected.for_newer_kubelet();
+        }
         let mut observation = Observation { records, ..observer.level(path, &expected).await? };
         observation.gaps.extend(gap);
         let Observation { wanted, snapshot, .. } = &mut observation;
@@ -125,7 +126,20 @@ impl<'a> Levels<'a> {
                 of_root.zip(of_pod).and_then(|(root, pod)| lacking_controllers(&root, &pod)),
             );
         }
+        found.extend(
+            observation.tighter_ancestors.iter().map(|it| it.finding(path, &observation.snapshot)),
+        );
         Ok(sources.has_cgroup(path).then_some((observation, found)))
+    }
+
+    /// Why the kubelet's allocations are unknown.
+    pub fn unknown(&self) -> Option<Drift> {
+        let (file, (_, allocations)) = (self.kubelet?.allocations_file(), self.allocations());
+        Some(Drift::unknown(format!(
+            "cannot read {}: {}; each pod's cgroup is compared only with its unit",
+            file.display(),
+            allocations.problem.as_ref()?
+        )))
     }
 
     /// The cgroups that should be gone.

@@ -58,12 +58,11 @@ pub fn targets(
 
 /// Above a container, only the kubelet's memory throttling could set `memory.high`.
 pub fn memory_high(kubelet: Option<&RunningKubelet>) -> Expectation {
-    let settings = kubelet.and_then(|kubelet| kubelet.settings.as_ref());
-    let is_on =
-        settings.is_some_and(|settings| settings.gate("MemoryQoS", Stage::Alpha) == Some(true));
-    let has_factor =
-        kubelet.and_then(RunningKubelet::node_allocatable).is_some_and(|it| it.throttles_memory);
-    unlimited_unless(is_on || has_factor)
+    let may_throttle = |kubelet: &RunningKubelet| {
+        let gate = kubelet.settings.as_ref().and_then(|it| it.gate("MemoryQoS", Stage::Alpha));
+        gate == Some(true) || kubelet.node_allocatable().is_none_or(|it| it.throttles_memory)
+    };
+    unlimited_unless(kubelet.is_some_and(may_throttle))
 }
 
 fn unlimited_unless(may_be_limited: bool) -> Expectation {

@@ -80,7 +80,7 @@ impl<'a> PodCgroup<'a> {
         let (kubelet, uid) = (self.inventory.sources.daemons.kubelet.as_ref(), &self.pod.uid);
         let mut limits = PodLimits { created: self.sandbox.pod.created, ..PodLimits::default() };
         let started = kubelet.and_then(|kubelet| kubelet.started_containers(uid));
-        if let Some((allocated, started)) = allocations.get(uid).zip(started) {
+        if let Some((allocated, started)) = allocations.pods.get(uid).zip(started) {
             if asking == Asking::All {
                 let config = self.sandbox_config().await.unwrap_or_else(|error| {
                     gap = Some(format!("cannot read what its sandbox was created with: {error:#}"));

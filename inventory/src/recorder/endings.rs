@@ -89,14 +89,16 @@ impl Endings {
         let new = kills
             .clone()
             .filter(|kill| kill.since_boot.is_none() || kill.since_boot > self.logged_until);
+        let is_known = |uid: &String| pods.iter().any(|pod| pod.uid == *uid);
+        let own_pod =
+            |path| pod_uid_of(path).filter(is_known).or_else(|| sources.own_pod_in_log(path));
         let mut uids: BTreeSet<String> =
-            new.filter_map(|kill| pod_uid_of(kill.victim_cgroup.as_ref()?)).collect();
+            new.filter_map(|kill| own_pod(kill.victim_cgroup.as_ref()?)).collect();
         uids.append(&mut self.unsettled);
         self.logged_until = self.logged_until.max(kills.filter_map(|kill| kill.since_boot).max());
-        let is_nameless = |uid: &&String| pods.iter().all(|pod| pod.uid != **uid);
         let nameless = uids
             .iter()
-            .filter(is_nameless)
+            .filter(|uid| !is_known(uid))
             .filter(|uid| self.has_looked() || !ledger.has_told_of(uid));
         pods.extend(nameless.map(|uid| pods::nameless(uid)).collect::<Vec<_>>());
 
@@ -105,7 +107,8 @@ impl Endings {
         };
         let tasks: BTreeMap<_, _> =
             inventory.tasks.iter().map(|task| (task.id(), &task.cgroup)).collect();
-        let count = |cgroup: &_| Counters { host: sources.host, cgroup }.kills();
+        let options = sources.host.mount_options().unwrap_or_default();
+        let count = |cgroup: &_| Counters { host: sources.host, cgroup }.kills(&options);
         for pod in pods {
             let of_pod = paths.get(&pod.uid).and_then(|path| count(&mounts.cgroup(path)));
             let counted = match of_pod.filter(|it| it.ooms.is_some()) {

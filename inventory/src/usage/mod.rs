@@ -43,6 +43,7 @@ pub struct Sampler {
     files: Vec<Limit>,
     /// Whether it also reads what only the causes of `why` need.
     reads_evidence: bool,
+    pub reads_protections: bool,
 }
 
 impl Sampler {
@@ -59,9 +60,11 @@ impl Sampler {
         let host = inventory.sources.host;
         let node = host.describe(false).await.context("cannot see this node's cgroups")?;
         let observer = Observer::without_bus(host, node);
-        let (usage, cgroups, files) =
-            (Usage::default(), BTreeMap::new(), reading::limit_files(&node));
-        let mut sampler = Self { usage, host, cgroups, files, reads_evidence };
+        let mount_options = host.mount_options().unwrap_or_default();
+        let usage = Usage { mount_options, ..Usage::default() };
+        let (cgroups, files) = (BTreeMap::new(), reading::limit_files(&node));
+        let mut sampler =
+            Self { usage, host, cgroups, files, reads_evidence, reads_protections: false };
         let unknown = |why: String| Finding::new(UNKNOWN, Status::Unknown, why);
         for task in inventory.tasks.iter().filter(|task| is_wanted(task.id())) {
             let (id, subject) = (task.id().to_owned(), task.container.spec.subject.clone());
@@ -164,7 +167,10 @@ impl Sampler {
         for (sample, cgroup) in self.usage.samples.values_mut().zip(self.cgroups.values()) {
             let mut latest = reading::limits(self.host, cgroup, &self.files);
             let counters = Counters { host: self.host, cgroup };
-            reading::add_usage(&mut latest, &counters);
+            reading::add_usage(&mut latest, &counters, &self.usage.mount_options);
+            if self.reads_protections {
+                reading::add_protections(&mut latest, &counters);
+            }
             if self.reads_evidence {
                 reading::add_evidence(&mut latest, &counters);
             }

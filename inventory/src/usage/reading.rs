@@ -7,7 +7,9 @@ use cgward_host::cgroup::{Cgroup, counter, huge_page_sizes};
 use cgward_policy::CgroupVersion::{V1, V2};
 use cgward_policy::cpu_list::CpuList;
 use cgward_policy::limit::{self, Limit};
+use cgward_policy::mount_options::{LOCAL_MEMORY_EVENTS, MountOptions};
 use cgward_policy::node::Node;
+use cgward_policy::protection;
 use cgward_policy::table::Role;
 use cgward_policy::usage::{HugePages, KillCounters, Reading};
 use cgward_policy::value::Format;
@@ -35,11 +37,17 @@ pub fn limits(host: &dyn Host, cgroup: &Cgroup, files: &[Limit]) -> Reading {
     reading
 }
 
-pub fn add_usage(reading: &mut Reading, counters: &Counters<'_>) {
+pub fn add_usage(reading: &mut Reading, counters: &Counters<'_>, options: &MountOptions) {
     reading.taken = Some(counters.host.now());
     for add in [add_cpu, add_memory, add_pids] {
         add(reading, counters);
     }
+    reading.details_mut().kills = counters.kills(options);
+}
+
+pub fn add_protections(reading: &mut Reading, counters: &Counters<'_>) {
+    let setting = |file| Some((file, Format::Bytes.parse(counters.text(file).trim())?.number()?));
+    reading.details_mut().protections = protection::FILES.into_iter().filter_map(setting).collect();
 }
 
 /// Only what says how much a quota throttles, and how full a limit on processes is.
@@ -98,7 +106,6 @@ fn add_memory(reading: &mut Reading, counters: &Counters<'_>) {
     details.file_refaults =
         counter(&stat, "workingset_refault_file").or(counter(&stat, "workingset_refault"));
     details.anon_refaults = counter(&stat, "workingset_refault_anon");
-    details.kills = counters.kills();
     let own = counters.text("memory.events.local");
     [details.own_reclaims, details.own_ooms, details.own_stalls] =
         ["max", "oom", "high"].map(|key| counter(&own, key));
@@ -175,10 +182,12 @@ impl Counters<'_> {
         Some((recent.parse().ok()?, rest.split_once("total=")?.1.parse().ok()?))
     }
 
-    pub fn kills(&self) -> Option<KillCounters> {
+    pub fn kills(&self, options: &MountOptions) -> Option<KillCounters> {
         let events = self.text(self.by_version("memory.oom_control", "memory.events"));
         let [processes, groups, ooms] =
             ["oom_kill", "oom_group_kill", "oom"].map(|key| counter(&events, key));
+        // With this option the file leaves out the cgroups below, as that of v1 does.
+        let ooms = ooms.filter(|_| !options.has(LOCAL_MEMORY_EVENTS));
         Some(KillCounters { processes: processes?, groups, ooms })
     }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::traced_toml::TracedToml;
-use crate::kubelet::go_duration;
+use crate::kubelet::is_go_duration;
 use crate::source::FileProblem;
 use crate::version::Version;
 
@@ -15,14 +15,11 @@ pub(super) fn first(
     images: &TracedToml,
     containerd: Version,
 ) -> Option<FileProblem> {
-    let durations = [
-        (images, "image_pull_progress_timeout", Version(1, 7, 0)),
-        (runtime, "drain_exec_sync_io_timeout", Version(1, 7, 0)),
-    ];
-    let durations = durations.into_iter().filter(|(.., since)| containerd >= *since);
-    let duration = durations.into_iter().find_map(|(table, key, _)| {
-        let text =
-            table.text(&[key]).filter(|it| go_duration(it.trim_start_matches('-')).is_none())?;
+    let durations =
+        [(images, "image_pull_progress_timeout"), (runtime, "drain_exec_sync_io_timeout")];
+    let mut durations = durations.into_iter().filter(|_| containerd >= Version(1, 7, 0));
+    let duration = durations.find_map(|(table, key)| {
+        let text = table.text(&[key]).filter(|it| !is_go_duration(it))?;
         Some(fault(
             table.at(&[key])?,
             &format!("{key} = {text:?}"),

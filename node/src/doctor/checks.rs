@@ -8,8 +8,8 @@ use cgward_policy::finding::{Finding, Status};
 use super::findings::*;
 use super::{
     containerd_files, controllers, driver, enforcement, files, handlers, kernel, kubelet_cgroups,
-    kubelet_files, kubelet_managers, leftovers, period, plugin, required_plugin, service_limits,
-    shutdown, versions,
+    kubelet_files, kubelet_managers, leftovers, mount_options, period, plugin, required_plugin,
+    service_limits, shutdown, versions,
 };
 
 #[derive(Debug)]
@@ -28,7 +28,7 @@ const fn config_check(id: &'static str, decide: fn(&Node) -> CheckResult) -> Che
     Check { id, is_of_config: true, decide }
 }
 
-pub static CHECKS: [Check; 24] = [
+pub static CHECKS: [Check; 25] = [
     config_check("cgward-config", own_config),
     config_check("containerd-config", containerd_files::check),
     config_check("kubelet-config", kubelet_files::check),
@@ -44,6 +44,7 @@ pub static CHECKS: [Check; 24] = [
     check("kubelet-cgroups", kubelet_cgroups::check),
     check("kubelet-managers", kubelet_managers::check),
     check("kernel-features", kernel::features),
+    check("cgroup-mount-options", mount_options::check),
     check("controllers-available", controllers::available),
     check("controllers-pinned", controllers::pinned),
     check("realtime-threads", controllers::realtime),

@@ -18,6 +18,7 @@ mod kubelet_managers;
 mod kubelet_options;
 mod leftovers;
 pub mod manual_steps;
+pub mod mount_options;
 mod period;
 mod plugin;
 pub mod required_plugin;

@@ -30,6 +30,12 @@ pub fn go_duration(text: &str) -> Option<Duration> {
     Some(total).filter(|_| !text.is_empty())
 }
 
+/// Go also takes a negative one.
+pub fn is_go_duration(text: &str) -> bool {
+    go_duration(text.strip_prefix('-').filter(|rest| !rest.starts_with('+')).unwrap_or(text))
+        .is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -44,6 +50,7 @@ mod tests {
         for text in ["", "60", "1m30", "60 s", "1min", "-5s", "s", "1d"] {
             assert_eq!(go_duration(text), None, "{text}");
         }
+        assert_eq!(["-5s", "+5s", "--5s", "-+5s"].map(is_go_duration), [true, true, false, false]);
     }
 
     proptest! {

@@ -1,5 +1,6 @@
 //! The kubelet: how it is started on each distribution, and with which settings.
 
+mod allocations;
 pub mod document;
 mod duration;
 mod fields;
@@ -19,12 +20,13 @@ use crate::process::Process;
 use crate::root::{Format, Root};
 use crate::source::FileProblem;
 use crate::version::Version;
-pub(crate) use duration::go_duration;
+pub use allocations::Allocations;
+pub(crate) use duration::{go_duration, is_go_duration};
 pub(crate) use fields::go_bool;
 pub use fields::{Fields, Overridden, key_of_flag};
 use flags::OddWord;
 pub use node_allocatable::{NodeAllocatable, Reservation};
-pub use running::{Allocations, RunningKubelet, parse_allocations};
+pub use running::RunningKubelet;
 pub use saved_state::SavedState;
 pub use settings::{DEFAULT_CPU_PERIOD, DRIVER_KEY, Settings, Stage};
 pub use types::wrong_type;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::duration::go_duration;
+use super::duration::is_go_duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Type {
@@ -129,15 +129,13 @@ fn check(place: String, value: &Value, below: &[&str], leaf: Type) -> Option<Wro
 
 impl Type {
     fn takes(self, value: &Value) -> bool {
-        let is_duration =
-            |text: &str| go_duration(text.strip_prefix('-').unwrap_or(text)).is_some();
         match self {
             _ if value.is_null() => true,
             Self::Switch => value.is_boolean(),
             Self::Number => value.as_i64().is_some_and(|it| i32::try_from(it).is_ok()),
             Self::LongNumber => value.is_i64(),
             Self::Fraction => value.is_number(),
-            Self::Duration => value.as_str().is_some_and(is_duration),
+            Self::Duration => value.as_str().is_some_and(is_go_duration),
             Self::Text => value.is_string(),
             Self::Amount => {
                 value.is_number()

@@ -67,7 +67,7 @@ fn missing_cause_v2(
     let lacks = |cgroup: &str| has(root, cgroup, "cgroup.controllers", controller) == Some(false);
     if lacks("") {
         // Only the real root cgroup has no `cgroup.type`, so this tells a cgroup namespace apart.
-        let is_nested = root.exists(Path::new(MOUNT).join("cgroup.type"));
+        let is_nested = is_nested(root);
         return disabling_argument(root, controller, &["cgroup_disable"]).or(Some(
             match hierarchy_of(root, controller) {
                 Some(1..) => MissingCause::BoundToV1,
@@ -213,6 +213,11 @@ pub fn realtime(root: &Root) -> Realtime {
         Some((thread.comm, pid, cgroup))
     };
     Realtime { is_grouped, blockers: pids(Path::new("/proc")).filter_map(blocker).collect() }
+}
+
+/// Only the machine's root cgroup has no type.
+pub fn is_nested(root: &Root) -> bool {
+    root.exists(Path::new(MOUNT).join("cgroup.type"))
 }
 
 #[cfg(test)]

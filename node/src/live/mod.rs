@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use cgward_host::plugin_status::PluginStatus;
 use cgward_policy::CgroupVersion;
+use cgward_policy::mount_options::MountOptions;
 
 use crate::version::Version;
 pub use api::{Api, ApiError};
@@ -23,6 +24,9 @@ pub type Observed<T> = Result<T, String>;
 #[derive(Clone, Debug)]
 pub struct Live {
     pub cgroup_version: Observed<CgroupVersion>,
+    pub mount_options: Observed<MountOptions>,
+    /// The root of its cgroups is not the machine's, as under kind.
+    pub is_nested: bool,
     pub missing_controllers: Vec<(&'static str, MissingCause)>,
     /// containerd's own word on its files: nothing if it would load them, or else its reason.
     pub config_refusal: Observed<Option<String>>,

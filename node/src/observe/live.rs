@@ -65,6 +65,9 @@ pub(super) async fn observe(
             .map(|mounts| controllers::missing_controllers(root, mounts, tree, kubelet_cgroup))
             .unwrap_or_default(),
         realtime: if is_v2 { controllers::realtime(root) } else { Realtime::default() },
+        mount_options: cgward_host::cgroup::mount_options()
+            .map_err(|error| format!("cannot read the mount's options: {error}")),
+        is_nested: controllers::is_nested(root),
         edited: edited(node, root),
         plugin: plugin(),
         in_effect: cgward_host::config::in_effect(&cgward_host::files::LiveFiles),

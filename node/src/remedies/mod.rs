@@ -3,6 +3,7 @@
 mod controllers;
 mod driver;
 pub mod driver_text;
+mod mount_options;
 pub mod plan;
 mod shutdown;
 
@@ -24,6 +25,7 @@ pub fn for_check(id: &str) -> Option<Remedy> {
         "driver-agreement" => remedy(driver::match_kubelet, FollowUp::restart_containerd),
         "controllers-available" => remedy(controllers::enable, FollowUp::reload_systemd),
         "controllers-pinned" => remedy(controllers::pin, FollowUp::nothing),
+        "cgroup-mount-options" => remedy(mount_options::restore, FollowUp::nothing),
         "shutdown-delay" => remedy(shutdown::raise_delay, FollowUp::reload_logind),
         "shutdown-inhibitor" => remedy(shutdown::retake_lock, FollowUp::restart_kubelet),
         _ => None,

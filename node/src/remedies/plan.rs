@@ -56,12 +56,13 @@ pub struct FollowUp {
     pub restarts: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     ReloadSystemd,
     /// Holds the delay that logind must report afterwards.
     ReloadLogind(Duration),
     StartPinUnit,
+    AddMountOptions(Vec<String>),
 }
 
 /// Each of these takes the node as it is once its files have been changed.

@@ -1,5 +1,6 @@
 //! Puts what was observed of a container, or of one file of any cgroup, into words.
 
+use crate::CgroupVersion::V2;
 use crate::devices::list;
 use crate::drift::{DriftId, Problem, Row, compare};
 use crate::finding::{Finding, Status};
@@ -7,7 +8,7 @@ use crate::level::Level;
 use crate::limit::{self, Limit};
 use crate::reconcile::DEVICES;
 use crate::snapshot::{AfterReload, CgroupSnapshot};
-use crate::table::TASKS_PROPERTY;
+use crate::table::{self, File, Resource, Role, TASKS_PROPERTY};
 use crate::value::Value;
 use serde::Serialize;
 
@@ -29,12 +30,40 @@ pub enum Membership {
     Sandboxed(String),
 }
 
-/// The nearest ancestor that allows less than an asked limit.
+/// An ancestor that allows less than an asked limit, or grants less than an asked protection.
 #[derive(Clone, Debug)]
 pub struct TighterAncestor {
     pub asked: Limit,
     pub path: String,
     pub allows: Value,
+}
+
+impl TighterAncestor {
+    /// Of the cgroup at `path`.
+    pub fn finding(&self, path: &str, snapshot: &CgroupSnapshot) -> Drift {
+        let Self { asked, path: above, allows } = self;
+        let (message, remedy) = match asked.is_upper_limit() {
+            true => (
+                format!("the ancestor {above} allows only {allows}"),
+                "raise that ancestor's limit, or lower the container's",
+            ),
+            false => (
+                format!(
+                    "the ancestor {above} protects only {allows}, so this is void beyond that when the node is short of memory"
+                ),
+                "protect as much in every ancestor; for pods, the kubelet's memoryReservationPolicy: TieredReservation does",
+            ),
+        };
+        let finding = Finding::new(DriftId::AncestorTighter.name(), Status::Warn, message);
+        let (level, bound_by) = (Some(Level::of(above, path)), Some(above.clone()));
+        let own = limit::find(&snapshot.kernel, &asked.name).map(|held| held.value.to_string());
+        Drift {
+            asked: Some(asked.value.to_string()),
+            kernel: own.clone(),
+            after_reload: own,
+            ..Drift::on(&asked.name, Finding { level, bound_by, ..finding.with_remedy(remedy) })
+        }
+    }
 }
 
 /// What decides which rows become findings, and how grave those are.
@@ -118,10 +147,18 @@ impl Drift {
     /// Whether a workload runs without a limit that it asked for, at this moment. `memory.oom.group`
     /// limits nothing, and every container of the stock shim loses it to a reload.
     pub fn is_unenforced(&self) -> bool {
-        [DriftId::LimitLost, DriftId::OutsidePod].iter().any(|id| id.name() == self.finding.id)
+        let is_oom_group = |(file, resource): (&File, &Resource)| {
+            resource.role == Role::OomGroup && self.resource.as_deref() == Some(file.name)
+        };
+        self.is_lost()
             && self.finding.status == Status::Fail
             && !self.is_rounding
-            && self.resource.as_deref() != Some("memory.oom.group")
+            && !table::files(V2).any(is_oom_group)
+    }
+
+    /// Whether a limit is not, or may not be, in effect.
+    pub fn is_lost(&self) -> bool {
+        [DriftId::LimitLost, DriftId::OutsidePod].iter().any(|id| id.name() == self.finding.id)
     }
 
     pub fn is_unknown(&self) -> bool {
@@ -170,22 +207,7 @@ impl Drift {
         tighter_ancestors: &[TighterAncestor],
         wording: Wording,
     ) -> Vec<Self> {
-        let tighter = tighter_ancestors.iter().map(|tighter| {
-            let message = format!("the ancestor {} allows only {}", tighter.path, tighter.allows);
-            let finding = Finding::new(DriftId::AncestorTighter.name(), Status::Warn, message)
-                .with_remedy("raise that ancestor's limit, or lower the container's");
-            let level = Level::of(&tighter.path, path);
-            let finding =
-                Finding { level: Some(level), bound_by: Some(tighter.path.clone()), ..finding };
-            let own = limit::find(&snapshot.kernel, &tighter.asked.name);
-            let own = own.map(|held| held.value.to_string());
-            Drift {
-                asked: Some(tighter.asked.value.to_string()),
-                kernel: own.clone(),
-                after_reload: own,
-                ..Drift::on(&tighter.asked.name, finding)
-            }
-        });
+        let tighter = tighter_ancestors.iter().map(|tighter| tighter.finding(path, snapshot));
         let devices = (!snapshot.devices_at_risk.is_empty()).then(|| {
             let message = "the next reload revokes these devices, which the unit does not list";
             let finding = Finding::new(DriftId::DeviceRevoked.name(), Status::Fail, message);
@@ -324,7 +346,7 @@ fn finding(row: &Row<'_>, level: Level, swap: Swap) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use crate::CgroupVersion::{V1, V2};
+    use crate::CgroupVersion::V1;
     use crate::node::{Node, Systemd};
 
     use super::*;

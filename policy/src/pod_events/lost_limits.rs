@@ -1,6 +1,6 @@
 //! Tells of a lost limit once, and once more when it is seen to hold again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -18,19 +18,18 @@ pub struct LostLimits(BTreeMap<String, BTreeMap<String, Topic>>);
 impl LostLimits {
     /// `findings` are all of the node's that do not pass.
     pub fn follow(&mut self, findings: &[Drift], pods: &[Pod], now: SystemTime) -> Vec<Occurrence> {
-        let mut news = Vec::new();
+        let (mut news, owners) = (Vec::new(), Owners::of(pods));
+        let doubts =
+            findings.iter().filter(|it| it.is_lost() || it.finding.status == Status::Unknown);
+        // A doubt with no target is about every target, and one with no file about every file.
+        let doubts: BTreeSet<_> = doubts.map(|it| (it.target(), it.resource.as_deref())).collect();
         self.0.retain(|target, files| {
-            let has_ended = owner(target, pods).is_none();
+            let has_ended = owners.of_target(target).is_none();
             files.retain(|file, topic| {
-                let in_doubt = |it: &Drift| {
-                    let is_lost = [DriftId::LimitLost, DriftId::OutsidePod]
-                        .map(DriftId::name)
-                        .contains(&it.finding.id.as_str());
-                    [target.as_str(), ""].contains(&it.target())
-                        && it.resource.as_ref().is_none_or(|resource| resource == file)
-                        && (is_lost || it.finding.status == Status::Unknown)
+                let in_doubt = |target| {
+                    [None, Some(&**file)].iter().any(|&file| doubts.contains(&(target, file)))
                 };
-                let holds = !has_ended && !findings.iter().any(in_doubt);
+                let holds = !has_ended && !in_doubt(target) && !in_doubt("");
                 let topic = Topic { reason: RESTORED.to_owned(), ..topic.clone() };
                 let what = format!("{file} is as it was asked again");
                 news.extend(holds.then(|| Occurrence::new(topic, &what, None, now)));
@@ -39,7 +38,8 @@ impl LostLimits {
             !has_ended && !files.is_empty()
         });
         for drift in findings.iter().filter(|it| it.is_unenforced()) {
-            let (Some(file), Some(pod)) = (&drift.resource, owner(drift.target(), pods)) else {
+            let (Some(file), Some(pod)) = (&drift.resource, owners.of_target(drift.target()))
+            else {
                 continue;
             };
             let subject = drift.finding.subject.clone().unwrap_or_default();
@@ -53,17 +53,27 @@ impl LostLimits {
     }
 }
 
-/// The pod of a container or a cgroup, or `Some(None)` above the pods. `None` if it runs in no pod.
-fn owner(target: &str, pods: &[Pod]) -> Option<Option<PodReference>> {
-    let uid = pod_uid_of(target);
-    if uid.is_none() && target.starts_with('/') {
-        return Some(None);
+/// The pods that run, by their uids and by the ids of their running containers.
+struct Owners<'a>(BTreeMap<&'a str, &'a Pod>);
+
+impl<'a> Owners<'a> {
+    fn of(pods: &'a [Pod]) -> Self {
+        let keys = |pod: &'a Pod| {
+            let running = pod.members().filter(|it| it.is_running());
+            running.flat_map(move |it| [(it.id.as_str(), pod), (pod.uid.as_str(), pod)])
+        };
+        Self(pods.iter().flat_map(keys).collect())
     }
-    let pod = pods.iter().find(|pod| {
-        pod.members()
-            .any(|it| it.is_running() && (it.id == target || uid.as_ref() == Some(&pod.uid)))
-    })?;
-    PodReference::new(&pod.subject, &pod.uid).map(Some)
+
+    /// The pod of a container or a cgroup, or `Some(None)` above the pods. `None` if it runs in no pod.
+    fn of_target(&self, target: &str) -> Option<Option<PodReference>> {
+        let uid = pod_uid_of(target);
+        if uid.is_none() && target.starts_with('/') {
+            return Some(None);
+        }
+        let pod = self.0.get(uid.as_deref().unwrap_or(target))?;
+        PodReference::new(&pod.subject, &pod.uid).map(Some)
+    }
 }
 
 fn lost(drift: &Drift, file: &str, topic: Topic, now: SystemTime) -> Occurrence {

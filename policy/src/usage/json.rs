@@ -7,7 +7,7 @@ use crate::level::Level;
 use crate::limit;
 use serde::Serialize;
 
-use super::{Chain, Usage};
+use super::{Chain, Protection, Usage};
 
 #[derive(Debug, Serialize)]
 pub struct Cgroups {
@@ -21,6 +21,8 @@ struct Entry {
     subject: Option<Subject>,
     container_id: Option<String>,
     limits: BTreeMap<String, FileLimit>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    protections: BTreeMap<&'static str, Protection>,
     cpu_weight: Option<u64>,
     guard: Option<&'static str>,
     usage: Amounts,
@@ -60,6 +62,7 @@ impl Cgroups {
                 subject: container.map(|it| &it.subject).or(pods.get(path.as_str())).cloned(),
                 container_id: container.map(|container| container.id.clone()),
                 limits: limits(&chain),
+                protections: usage.protections(&chain),
                 cpu_weight: chain.own.latest.details().cpu_weight,
                 guard: container.and_then(|container| container.guard),
                 usage: amounts(&chain, kills.get(path.as_str()).copied()),

@@ -11,7 +11,7 @@ pub struct KillCounters {
     pub processes: u64,
     /// The kills of a whole cgroup. Linux counts them from 5.17.
     pub groups: Option<u64>,
-    /// How often a limit here or below fired. Only v2 counts that.
+    /// How often a limit here or below fired. `None` wherever the cgroups below are not counted.
     pub ooms: Option<u64>,
 }
 

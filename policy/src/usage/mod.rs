@@ -11,12 +11,16 @@ mod reading;
 
 use std::collections::BTreeMap;
 
+use serde::Serialize;
+
 pub use self::chain::{Bound, Chain, Sample};
 pub use self::json::Cgroups;
 pub use self::kill_count::KillCounters;
 pub use self::reading::{Details, HugePages, IoLimit, MemoryUse, OpenFiles, Reading};
 use crate::finding::{Finding, Status, Subject};
 use crate::level::{KubeletCgroup, lineage, pod_uid_of};
+use crate::mount_options::{MountOptions, RECURSIVE_PROTECTION};
+use crate::protection;
 
 pub const UNKNOWN: &str = "usage-unknown";
 
@@ -31,6 +35,16 @@ pub struct Container {
     pub guard: Option<&'static str>,
 }
 
+/// A cgroup's `memory.min` or `memory.low`, in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Protection {
+    pub own: u64,
+    /// The most that holds when the whole node is short of memory.
+    pub effective: u64,
+    /// The ancestor that grants no more, if that is less.
+    pub bound_by: Option<String>,
+}
+
 #[derive(Debug, Default)]
 pub struct Usage {
     pub containers: Vec<Container>,
@@ -38,6 +52,7 @@ pub struct Usage {
     pub samples: BTreeMap<String, Sample>,
     /// The OOM kills that `why` counts for a pod, by the path of its cgroup.
     pub kills_of_pods: BTreeMap<String, u64>,
+    pub mount_options: MountOptions,
     /// Why containers could not be found.
     pub unseen: Vec<Finding>,
 }
@@ -47,6 +62,28 @@ impl Usage {
         let above = lineage(path).skip(1).chain((path != "/").then_some("/"));
         let ancestors = above.filter_map(|path| self.samples.get(path)).collect();
         Some(Chain { own: self.samples.get(path)?, ancestors })
+    }
+
+    /// Those that the cgroup has, by the name of the file.
+    pub fn protections<'a>(&self, chain: &Chain<'a>) -> BTreeMap<&'static str, Protection> {
+        let is_recursive = self.mount_options.has(RECURSIVE_PROTECTION);
+        let of_file = |(&file, &own): (&&'static str, &u64)| {
+            let setting = |it: &&'a Sample| {
+                Some((it.path.as_str(), *it.latest.details().protections.get(file)?))
+            };
+            let ancestors = Vec::from_iter(chain.ancestors.iter().filter_map(setting));
+            let (bound_by, grants) = protection::cap(own, &ancestors, is_recursive).unzip();
+            (
+                file,
+                Protection {
+                    own,
+                    effective: grants.unwrap_or(own),
+                    bound_by: bound_by.map(str::to_owned),
+                },
+            )
+        };
+        let own = chain.own.latest.details().protections.iter();
+        own.filter(|(_, bytes)| **bytes > 0).map(of_file).collect()
     }
 
     /// Each container that is no sandbox and has a cgroup.

@@ -53,6 +53,8 @@ pub struct Details {
     pub working_set: Option<u64>,
     pub memory_use: MemoryUse,
     pub swap: Option<u64>,
+    /// By the name of the file, such as `memory.min`. Only `tree` reads them.
+    pub protections: BTreeMap<&'static str, u64>,
     /// The pages that were pushed out and then needed again.
     pub file_refaults: Option<u64>,
     pub anon_refaults: Option<u64>,

@@ -56,6 +56,19 @@ fn the_unit_stands_in_for_a_value_that_is_not_sure() {
 }
 
 #[test]
+fn under_a_newer_kubelet_only_the_unit_gives_a_value() {
+    for (memory, file, setting, expected) in [
+        (Exactly(8192.into()), "4096", Some("MemoryMax=4096"), "holds 4096"),
+        (Exactly(8192.into()), "max", Some("MemoryMax=8192"), "Lost 8192"),
+        (Exactly(8192.into()), "max", None, "holds - mismatch"),
+        (Unlimited, "4096", Some("MemoryMax=4096"), "holds 4096"),
+    ] {
+        let levels = Expected { memory, ..Expected::default() }.for_newer_kubelet();
+        assert_eq!(found(&levels, ("memory.max", file), setting), expected);
+    }
+}
+
+#[test]
 fn a_value_that_only_some_kubelets_set_is_asked_where_it_is_found() {
     let expected = Expected { memory_min: Possibly(8192.into()), ..Expected::default() };
     let found = |file| found(&expected, ("memory.min", file), Some(""));

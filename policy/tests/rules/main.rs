@@ -8,6 +8,7 @@ mod durability;
 mod levels;
 mod manual;
 mod memory_shrink;
+mod mount_options;
 mod paths;
 mod startable;
 mod values;

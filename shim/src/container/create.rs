@@ -88,6 +88,7 @@ impl Container {
             spec: &spec,
             systemd_cgroup: options.systemd_cgroup,
             runtime_is_crun: crate::runtime::is_crun(&options),
+            runtime_is_sandboxed: crate::runtime::is_sandboxed(&options),
         };
         let guard = Box::pin(shared.guard.admit(admission)).await.map_err(Error::failed)?;
         options.systemd_cgroup = guard.systemd_cgroup();

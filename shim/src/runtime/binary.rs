@@ -14,6 +14,11 @@ pub fn is_crun(options: &Options) -> bool {
     path_from(options).file_name().is_some_and(|name| name == "crun")
 }
 
+pub fn is_sandboxed(options: &Options) -> bool {
+    let name = path_from(options).file_name().unwrap_or_default();
+    cgward_guard::container::is_sandboxed(&name.to_string_lossy())
+}
+
 /// Whether `binary` is a compiled program called runc or crun, and not a script or a link that
 /// puts something else in its place.
 pub fn is_runc_or_crun(binary: &Path) -> bool {

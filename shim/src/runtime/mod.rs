@@ -12,7 +12,7 @@ use cgward_guard::container::DEFAULT_RUNTIME_ROOT;
 use containerd_shim_protos::shim::oci::CheckpointOptions;
 use protobuf::UnknownValueRef;
 
-pub use self::binary::is_crun;
+pub use self::binary::{is_crun, is_sandboxed};
 use self::invocation::Invocation;
 use crate::bundle::Bundle;
 use crate::deadline::Deadline;

@@ -124,6 +124,7 @@ impl Container {
             let (path, spec) = (sandbox.spec.cgroups_path, convert::spec_of(&notice));
             self.followed(&spec, &runtime).await?.create(
                 Sandbox { cgroups_path: &path, pid: sandbox_pid },
+                convert::shared_mounts(&notice),
                 sees_unified,
                 answer(reply, |edits| convert::create_changes(&spec.resources, edits)),
             );

@@ -3,6 +3,7 @@
 use cgward_nri::Changes;
 use cgward_nri::api::{self, Notice};
 use cgward_policy::finding::Subject;
+use cgward_policy::rules::mount_options::{Mount, SharedMounts};
 use cgward_policy::spec::{Edits, PROPERTY_ANNOTATION, Resources, Spec};
 use serde_json::{Value, json};
 
@@ -52,8 +53,28 @@ pub fn resources_of(resources: &api::Resources) -> Resources {
     Resources::parse(groups.to_string().as_bytes()).unwrap_or_default()
 }
 
+pub fn shared_mounts(notice: &Notice) -> SharedMounts {
+    let mounts = notice.container.mounts.iter().cloned().map(|it| Mount {
+        destination: it.destination,
+        kind: it.kind,
+        source: it.source,
+        options: Some(it.options),
+    });
+    SharedMounts::new(mounts, notice.container.linux.namespaces.iter().map(|it| it.kind.as_str()))
+}
+
 pub fn create_changes(asked: &Resources, edits: &Edits) -> Changes {
-    Changes { resources: edited(asked, edits), annotations: edits.annotations().collect() }
+    // Without the removal, containerd fails the create if an earlier plugin has set the same mount.
+    let replace = |Mount { destination, kind, source, options }| {
+        let removal = api::Mount { destination: format!("-{destination}"), ..Default::default() };
+        let options = options.unwrap_or_default();
+        [removal, api::Mount { destination, kind, source, options, ..Default::default() }]
+    };
+    Changes {
+        resources: edited(asked, edits),
+        annotations: edits.annotations().collect(),
+        mounts: edits.mounts.iter().cloned().flat_map(replace).collect(),
+    }
 }
 
 /// containerd gives an edited update a swap limit equal to its memory limit. If that is the limit

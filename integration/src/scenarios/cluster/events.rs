@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{App, running};
+use super::{App, IDLE, running};
 use crate::cluster::Cluster;
 use crate::prelude::*;
+use crate::scenarios::incidents::HOG;
 use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -12,8 +13,6 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("cluster/events/series", series).long_on(&["cluster"]),
 ];
 
-const IDLE: &str = "exec sleep 2000000000";
-const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
 /// Longer than the waits of a series that has been published twice.
 const PATIENCE: Duration = Duration::from_secs(200);
 

@@ -9,16 +9,19 @@ use crate::scenarios::incidents::answer::Agent;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
 use crate::trial::{Report, wait_for};
 
-/// 200 pods, of which one node has 50. The even seeds have the static CPU policy and reservations.
+/// 200 pods, of which one node has 50. The even seeds have the static CPU policy and reservations,
+/// and every third the protection and throttling of memory.
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/healthy-pods/1", |t| run(t, 1, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/1", |t| run(t, 1, 25)).long_on(BOTH),
     Scenario::single("cluster/healthy-pods/2", |t| run(t, 2, 50)).long_on(&["cluster"]),
     Scenario::single("cluster/healthy-pods/3", |t| run(t, 3, 25)).long_on(&["cluster"]),
-    Scenario::single("cluster/healthy-pods/4", |t| run(t, 4, 25)).long_on(&["cluster"]),
+    Scenario::single("cluster/healthy-pods/4", |t| run(t, 4, 25)).long_on(BOTH),
     Scenario::single("cluster/healthy-pods/5", |t| run(t, 5, 25)).long_on(&["cluster"]),
     Scenario::single("cluster/healthy-pods/6", |t| run(t, 6, 25)).long_on(&["cluster"]),
     Scenario::single("cluster/healthy-pods/7", |t| run(t, 7, 25)).long_on(&["cluster"]),
 ];
+
+const BOTH: &[&str] = &["cluster", "cluster-1.34"];
 
 /// More at once would overload an emulated node, whose calls then time out.
 const STARTING_AT_ONCE: usize = 5;
@@ -35,6 +38,8 @@ systemReserved: {memory: 50Mi}
 kubeReservedCgroup: /kube.slice
 enforceNodeAllocatable: [pods, kube-reserved]
 YAML";
+const MEMORY_QOS: &str = "
+    printf 'memoryReservationPolicy: TieredReservation\nmemoryThrottlingFactor: 0.9\n' >>/var/lib/kubelet/config.yaml";
 
 fn run(t: &Trial, seed: u64, count: usize) -> Result<()> {
     let cluster = Cluster::of(t)?;
@@ -47,11 +52,19 @@ fn run(t: &Trial, seed: u64, count: usize) -> Result<()> {
     if seed.is_multiple_of(2) {
         t.sh(STATIC_CPUS_AND_RESERVATIONS)?;
     }
+    if seed.is_multiple_of(3) {
+        t.sh(MEMORY_QOS)?;
+    }
     provide_huge_pages(t, Some(&cluster))?;
-    let agent = Agent::start(t, "")?;
+    let agent = Agent::start(t, "--repair")?;
     let mut dice = fastrand::Rng::with_seed(seed);
     let pods: Vec<Value> = (0..count).map(|index| seeded_pod(&mut dice, index)).collect();
     let resized = cluster.explained(start_and_resize(t, &cluster, &pods))?;
+    // Kubernetes resizes a pod's own limits from 1.36.
+    if t.node.name == "cluster" {
+        cluster.explained(resize_pods_under_repair(t, &cluster, &agent))?;
+    }
+    ensure_resizes_hold(t, &cluster)?;
 
     hold_still(t)?;
     let answer = t.cgward("why")?;
@@ -72,36 +85,34 @@ fn run(t: &Trial, seed: u64, count: usize) -> Result<()> {
 
 /// Scans while pods are starting and while they are being resized. Returns how many were resized.
 fn start_and_resize(t: &Trial, cluster: &Cluster, pods: &[Value]) -> Result<usize> {
-    let unsettled = || -> Result<usize> {
-        Ok(cluster.get("pods")?["items"]
-            .as_array()
-            .context("pods")?
-            .iter()
-            .filter(|pod| !is_settled(pod))
-            .count())
-    };
-    let wait_for_all_but = |most| {
-        wait_for(PATIENCE, "pods have settled", || {
-            // Listing the pods costs the guest much, so it is done less often than usual.
-            std::thread::sleep(Duration::from_secs(3));
-            Ok(unsettled()? <= most)
-        })
-    };
     let mut resized = 0;
     for (number, wave) in pods.chunks(STARTING_AT_ONCE).enumerate() {
         cluster.create(wave)?;
-        wait_for_all_but(STARTING_AT_ONCE - 1)?;
+        wait_for_all_but(cluster, STARTING_AT_ONCE - 1)?;
         if number % 3 != 1 {
             continue;
         }
-        let running = cluster.get("pods")?;
-        let running = running["items"].as_array().context("pods")?.iter();
-        let fresh = running.filter(|pod| is_settled(pod) && pod["metadata"]["generation"] == 1);
+        let running = list(cluster)?;
+        let fresh =
+            running.iter().filter(|pod| is_settled(pod) && pod["metadata"]["generation"] == 1);
         let resizes: Vec<_> = fresh
             .filter_map(|pod| Some((pod["metadata"]["name"].as_str()?, resize(pod)?)))
             .take(4)
             .collect();
         resized += resizes.len();
+        // It has no limits, and the pod keeps its own.
+        if let Some((name, _)) = resizes.first() {
+            cluster.kubectl(&[
+                "debug",
+                name,
+                "--image",
+                IMAGE,
+                "--profile=baseline",
+                "--",
+                "sleep",
+                "2000000000",
+            ])?;
+        }
         std::thread::scope(|scope| {
             let patching = scope.spawn(|| {
                 resizes.into_iter().try_for_each(|(name, change)| cluster.resize(name, change))
@@ -110,16 +121,110 @@ fn start_and_resize(t: &Trial, cluster: &Cluster, pods: &[Value]) -> Result<usiz
             patching.join().expect("patching does not panic").and(ensure_no_alarm(&report?))
         })?;
     }
-    wait_for_all_but(0).map(|()| resized)
+    wait_for_all_but(cluster, 0).map(|()| resized)
 }
 
-/// Every container runs, and the first has the limits of its latest resize.
+fn list(cluster: &Cluster) -> Result<Vec<Value>> {
+    Ok(serde_json::from_value(cluster.get("pods")?["items"].take())?)
+}
+
+fn wait_for_all_but(cluster: &Cluster, most: usize) -> Result<()> {
+    wait_for(PATIENCE, "pods have settled", || {
+        // Listing the pods costs the guest much, so it is done less often than usual.
+        std::thread::sleep(Duration::from_secs(3));
+        Ok(list(cluster)?.iter().filter(|pod| !is_settled(pod)).count() <= most)
+    })
+}
+
+fn cgroup_of<'t>(t: &'t Trial, pod: &Value) -> Result<Cgroup<'t>> {
+    let uid = pod["metadata"]["uid"].as_str().context("a uid")?.replace('-', "_");
+    let found = t.sh(format!(
+        "cd /sys/fs/cgroup; find kubepods.slice -maxdepth 2 -name '*-pod{uid}.slice'"
+    ))?;
+    Ok(Cgroup::at(t, &format!("/{found}")))
+}
+
+/// First with nothing wrong, which must raise no alarm. Then each pod loses its limits just before its
+/// resize, so that the agent is repairing the very files that the kubelet writes.
+fn resize_pods_under_repair(t: &Trial, cluster: &Cluster, agent: &Agent) -> Result<()> {
+    let mut pods = list(cluster)?;
+    pods.retain(|pod| pod["spec"]["resources"].is_object());
+    let resize = |pod: &Value, cpu: &str, memory: &str| {
+        let name = pod["metadata"]["name"].as_str().context("a name")?;
+        cluster.resize_spec(name, json!({"resources": {"limits": {"cpu": cpu, "memory": memory}}}))
+    };
+    std::thread::scope(|scope| {
+        let patching = scope.spawn(|| pods.iter().try_for_each(|pod| resize(pod, "917m", "300Mi")));
+        let report = t.cgward("drift");
+        patching.join().expect("patching does not panic").and(ensure_no_alarm(&report?))
+    })?;
+    wait_for_all_but(cluster, 0)?;
+    ensure_resizes_hold(t, cluster)?;
+    for (index, pod) in pods.iter().enumerate() {
+        let cgroup = cgroup_of(t, pod)?;
+        cgroup.write("memory.max", "max")?;
+        cgroup.write("cpu.max", "max")?;
+        // The agent writes two to three seconds after a loss.
+        std::thread::sleep(Duration::from_millis(800) * (index as u32 % 5));
+        resize(pod, "1511m", "210Mi")?;
+    }
+    wait_for_all_but(cluster, 0)?;
+    let repairs =
+        agent.log()?.lines().filter(|it| it.contains("repaired") && it.contains("-pod")).count();
+    t.note(format!(
+        "{} pods resized twice at the pod level, amid {repairs} repairs of pods",
+        pods.len()
+    ));
+    // A repair that undid a resize would come within this time.
+    std::thread::sleep(Duration::from_secs(6));
+    Ok(())
+}
+
+/// The pod's own limits, or else those of its resized container, are what the Pod says now.
+fn ensure_resizes_hold(t: &Trial, cluster: &Cluster) -> Result<()> {
+    for pod in list(cluster)?.iter().filter(|pod| pod["metadata"]["generation"] != 1) {
+        let (spec, mut cgroup) = (&pod["spec"], cgroup_of(t, pod)?);
+        let mut limits = &spec["resources"]["limits"];
+        let overhead = |name: &str, unit| amount(&spec["overhead"][name], unit).unwrap_or(0);
+        let mut overheads = (overhead("cpu", "m"), overhead("memory", "Mi"));
+        if limits.is_null() {
+            let id =
+                pod["status"]["containerStatuses"][0]["containerID"].as_str().context("an id")?;
+            let scope = id.replace("containerd://", "cri-containerd-");
+            cgroup = Cgroup::at(t, &format!("{}/{scope}.scope", cgroup.path));
+            (limits, overheads) = (&spec["containers"][0]["resources"]["limits"], (0, 0));
+        }
+        let what = format!("{} with {limits}", pod["metadata"]["name"]);
+        if let Some(mebibytes) = amount(&limits["memory"], "Mi") {
+            ensure_eq(&what, cgroup.memory()?, (mebibytes + overheads.1) * MIB)?;
+        }
+        if let Some(millicores) = amount(&limits["cpu"], "m") {
+            // Runtimes round a quota up to a whole percent.
+            let excess = cgroup.cpu()?.0 - (millicores + overheads.0) * 100;
+            ensure!((0..1000).contains(&excess), "{what} has {:?}", cgroup.cpu()?);
+        }
+    }
+    Ok(())
+}
+
+fn amount(quantity: &Value, unit: &str) -> Option<i64> {
+    quantity.as_str()?.strip_suffix(unit)?.parse().ok()
+}
+
+/// Every container runs, and the kubelet has carried out the latest resize.
 fn is_settled(pod: &Value) -> bool {
     let statuses = pod["status"]["containerStatuses"].as_array();
     let (asked, given) = (&pod["spec"]["containers"][0], &pod["status"]["containerStatuses"][0]);
+    let is_resizing = || pod["status"]["conditions"].to_string().contains("PodResize");
     statuses.is_some_and(|all| all.iter().all(|container| container["ready"] == true))
         && (pod["metadata"]["generation"] == 1
-            || asked["resources"]["limits"] == given["resources"]["limits"])
+            || match pod["spec"]["resources"].is_object() {
+                true => {
+                    pod["status"]["observedGeneration"] == pod["metadata"]["generation"]
+                        && !is_resizing()
+                }
+                false => asked["resources"]["limits"] == given["resources"]["limits"],
+            })
 }
 
 /// A healthy node has no other warning than a prediction for the next reload.
@@ -148,7 +253,7 @@ fn seeded_pod(dice: &mut fastrand::Rng, index: usize) -> Value {
     let class = [None, None, Some("cgward"), Some("cgward"), Some("overhead")][dice.usize(..5)];
     let mut pod = pod(&format!("pod-{index}"), class, json!({}));
     let is_fully_limited = dice.bool();
-    let has_pod_level_limits = index % 10 == 9;
+    let has_pod_level_limits = [6, 9].contains(&(index % 10));
     let resources = |dice: &mut fastrand::Rng| {
         let memory = format!("{}Mi", dice.u32(48..80));
         let cpu = format!("{}m", dice.u32(300..600));
@@ -194,8 +299,8 @@ fn seeded_pod(dice: &mut fastrand::Rng, index: usize) -> Value {
     pod
 }
 
-/// Raises one limit and lowers the other, in a Burstable pod. Kubernetes cannot resize a pod with
-/// pod-level limits, and a resize zeroes huge page limits, which is a true alarm.
+/// Raises one limit and lowers the other, in a Burstable pod. One with pod-level limits is resized
+/// later, and a resize zeroes huge page limits, which is a true alarm.
 fn resize(pod: &Value) -> Option<Value> {
     let resources = &pod["spec"]["containers"][0]["resources"];
     let limits = resources["limits"].as_object().filter(|limits| !limits.is_empty())?;

@@ -15,6 +15,7 @@ pub mod values;
 use crate::cluster::Cluster;
 use crate::prelude::*;
 
+const IDLE: &str = "exec sleep 2000000000";
 const INSTALLING: &str = "install.enabled=true,install.restartContainerd=true";
 
 /// A pod whose container `app` logs the pod's name. The node's network is quicker to set up.
@@ -40,7 +41,7 @@ fn running(name: &str, node: &str, script: &str, limits: Value) -> Value {
     pod
 }
 
-/// Switches NRI on, which the cluster's containerd 1.7 has off.
+/// Switches NRI on, which containerd 1.7 has off.
 fn switch_nri_on(cluster: &Cluster, node: &str) -> Result<()> {
     cluster.on(node, &crate::plugin::switching_nri_on(crate::plugin::PATIENT)).map(drop)
 }

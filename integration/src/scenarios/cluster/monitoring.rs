@@ -11,7 +11,7 @@ use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("cluster/monitoring/quiet", quiet).long_on(&["cluster"]),
-    Scenario::single("cluster/monitoring/faults", faults).long_on(&["cluster"]),
+    Scenario::single("cluster/monitoring/faults", faults).long_on(&["cluster-1.34"]),
 ];
 
 const IDLE: &str = "trap 'exit 0' TERM; sleep 2000000000 & wait";
@@ -72,7 +72,9 @@ fn quiet(t: &Trial) -> Result<()> {
             format!("these have fired: {}", json!(pages)),
         ))?;
     }
-    let kills = prometheus.query("sum(cgward_oom_kills_total) > 0")?;
+    let counted = format!("sum(cgward_oom_kills_total) >= {rounds}");
+    wait_until("the last kill is scraped", || Ok(!prometheus.query(&counted)?.is_empty()))?;
+    let kills = prometheus.query(&counted)?;
     let kills = &kills.first().context("no kill was counted")?["value"][1];
     let pending = prometheus.query("count by (alertname, id) (count_over_time(ALERTS[1d]))")?;
     let reasons = cluster.kubectl(&[
@@ -86,6 +88,7 @@ fn quiet(t: &Trial) -> Result<()> {
         "{} pods came and went in {} min, with {kills} kills; Events: {reasons:?}; ever pending: {}",
         3 * rounds, began.elapsed().as_secs() / 60, json!(pending)
     ));
+    ensure_eq("the kills that both nodes count", kills, &json!(rounds.to_string()))?;
     let reset = prometheus.query(r#"cgward_findings{id="limit-lost", status="fail"}"#)?;
     ensure_eq("the nodes that a reload has hit", reset.len(), 2)?;
     ensure!(reasons.contains("OomKilled") && !reasons.contains("LimitLost"), "{reasons:?}");

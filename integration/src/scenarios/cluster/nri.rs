@@ -7,10 +7,8 @@ use crate::plugin::{PATIENT, switch_nri_on};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/nri", nri).needs(&[cache::CONTAINERD_2]).long_on(&["cluster"]),
-    Scenario::single("cluster/required-plugin", required)
-        .needs(&[cache::CONTAINERD_2])
-        .long_on(&["cluster"]),
+    Scenario::single("cluster/nri", nri).needs(&[cache::CONTAINERD_2]).long_on(&["cluster-1.34"]),
+    Scenario::single("cluster/required-plugin", required).long_on(&["cluster"]),
 ];
 
 fn nri(t: &Trial) -> Result<()> {
@@ -51,8 +49,7 @@ fn nri(t: &Trial) -> Result<()> {
 
 /// Neither turning the plugin off nor `helm uninstall` takes it from a node that requires it.
 fn required(t: &Trial) -> Result<()> {
-    t.sh(r#"lab-use-containerd-2
-        printf '%s\n' '[plugins."io.containerd.nri.v1.nri".default_validator]' 'enable = true' \
+    t.sh(r#"printf '%s\n' '[plugins."io.containerd.nri.v1.nri".default_validator]' 'enable = true' \
             'required_plugins = ["cgward"]' 'tolerate_missing_plugins_annotation = "cgward-optional"' \
             >>/etc/containerd/config.toml"#)?;
     switch_nri_on(t, PATIENT)?;

@@ -4,7 +4,8 @@ use super::{App, INSTALLING, ensure_exec_and_logs, ensure_stats, pod};
 use crate::cluster::Cluster;
 use crate::prelude::*;
 
-pub const SCENARIOS: &[Scenario] = &[Scenario::single("cluster/pods", pods).long_on(&["cluster"])];
+pub const SCENARIOS: &[Scenario] =
+    &[Scenario::single("cluster/pods", pods).long_on(&["cluster", "cluster-1.34"])];
 
 const OURS: Option<&str> = Some("cgward");
 const SHORT_PERIOD: &str = "

@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{running, switch_nri_on};
+use super::{IDLE, running, switch_nri_on};
 use crate::cluster::Cluster;
 use crate::prelude::*;
 use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/rollout/helm", |t| rollout(t, false)).long_on(&["cluster"]),
-    Scenario::single("cluster/rollout/rendered", |t| rollout(t, true)).long_on(&["cluster"]),
+    Scenario::single("cluster/rollout/helm", |t| rollout(t, false)).long_on(&["cluster-1.34"]),
+    Scenario::single("cluster/rollout/rendered", |t| rollout(t, true)).long_on(&["cluster-1.34"]),
 ];
 
 const PAGE: &str = include_str!("../../../../docs/rollout.md");
-const IDLE: &str = "exec sleep 2000000000";
 
 /// The commands under a heading. Those for Helm come first, and those without it second.
 fn commands(heading: &str, is_rendered: bool) -> Result<String> {

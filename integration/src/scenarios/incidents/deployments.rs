@@ -15,7 +15,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("why/probes", probes).long_on(&["cluster"]),
     Scenario::single("why/evictions", evictions).long_on(&["cluster"]),
     Scenario::single("why/no-request", no_request).long_on(&["cluster"]),
-    Scenario::single("why/sandbox-and-resize", sandbox_and_resize).long_on(&["cluster"]),
+    Scenario::single("why/sandbox-and-resize", sandbox_and_resize)
+        .long_on(&["cluster", "cluster-1.34"]),
 ];
 
 const ENDS_ON_SIGTERM: &str = "trap 'exit 143' TERM; sleep 100000 & wait";

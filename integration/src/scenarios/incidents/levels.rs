@@ -6,9 +6,11 @@ use crate::prelude::*;
 use crate::scenarios::limits::snapshot::{AllCgroups, predicted_changes};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::regression("levels/changed-files", changed_files)
-        .on(&["v2"])
-        .long_on(&["v1", "cluster"]),
+    Scenario::regression("levels/changed-files", changed_files).on(&["v2"]).long_on(&[
+        "v1",
+        "cluster",
+        "cluster-1.34",
+    ]),
     Scenario::regression("levels/changed-units", changed_units).long_on(&["cluster"]),
     Scenario::regression("levels/prediction", prediction)
         .long_on(&["v2", "v1", "cluster", "forky"]),

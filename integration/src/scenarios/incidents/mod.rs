@@ -8,9 +8,9 @@ pub mod history;
 pub mod levels;
 pub mod slowness;
 pub mod why;
-mod workload;
+pub mod workload;
 
-const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
+pub const HOG: &str = "dd if=/dev/zero of=/dev/null bs=40M count=1";
 const SPIN: &str = "while :; do :; done";
 
 /// The files and unit properties whose names differ between the cgroup versions.

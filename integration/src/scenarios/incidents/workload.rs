@@ -45,7 +45,7 @@ impl<'t> Site<'t> {
     }
 
     pub fn under(t: &'t Trial, shim: Shim) -> Result<Self> {
-        let cluster = (t.node.name == "cluster").then(|| Cluster::of(t)).transpose()?;
+        let cluster = t.node.control_plane().map(|_| Cluster::of(t)).transpose()?;
         if let Some(cluster) = &cluster {
             install(t, cluster, shim == Shim::Cgward)?;
         }

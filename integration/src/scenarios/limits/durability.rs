@@ -89,7 +89,7 @@ fn every_resource(t: &Trial) -> Result<()> {
     }
     ensure_that(faults.is_empty(), faults.join("\n")).is_the_fault_if("after the shake")?;
     let findings = t.cgward("drift")?;
-    ensure_eq("drift's findings", findings.findings(), &[])
+    ensure_eq("drift's findings", findings.findings_but_void_protections(), vec![])
 }
 
 /// 417m at 5 ms, as a kubelet with a short period asks it: systemd 257 can keep that exactly.

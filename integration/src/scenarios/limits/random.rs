@@ -89,7 +89,7 @@ fn resources(t: &Trial) -> Result<()> {
         })?;
         let cgroups = apps.iter().map(Container::cgroup).collect::<Result<Vec<_>>>()?;
         let before = cgroups.iter().map(snapshot::take).collect::<Result<Vec<_>>>()?;
-        ensure_eq("drift's findings", t.cgward("drift")?.findings(), &[])?;
+        ensure_eq("drift's findings", t.cgward("drift")?.findings_but_void_protections(), vec![])?;
         t.shake(&pods.iter().filter_map(Pod::slice).collect::<Vec<_>>())?;
         for ((cgroup, before), (pod, sets)) in cgroups.iter().zip(&before).zip(batch) {
             ensure_unchanged(
