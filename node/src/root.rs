@@ -61,7 +61,6 @@ pub enum Format {
     /// A unit, or the configuration of systemd or logind.
     Unit,
     Environment,
-    Script,
     /// Nothing but a daemon's flags.
     Flags,
 }

@@ -93,7 +93,7 @@ impl Wanted {
 
 /// The shim may give the runtime a rescaled CPU pair and burst, or no quota at all. So the runtime's
 /// record of those shows a resize only if it is no rounding of what was asked, and is not the shim's
-/// own plan: an earlier release, whose pods may still run, rounded some quotas down.
+/// own plan, which on cgroup v1 is lower where an ancestor allows no more.
 fn as_asked(
     recorded: Limit,
     declared: &[Limit],

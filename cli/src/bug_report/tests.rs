@@ -93,7 +93,7 @@ async fn a_secret_at_any_position_of_any_file_is_not_written() {
 
 /// Whether what is written of the file depends on other such files.
 fn has_variables(file: &Original) -> bool {
-    matches!(file.format, Some(Format::Unit | Format::Environment | Format::Script))
+    matches!(file.format, Some(Format::Unit | Format::Environment))
 }
 
 /// All that the archive of a sysroot would hold: its names, its files and `doctor`'s answer.

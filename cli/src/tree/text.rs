@@ -365,6 +365,7 @@ mod tests {
         {
             usage.mount_options = MountOptions::new(options, options);
             let text = text(&usage, None, false, &Eviction::default());
+            let text = anstream::adapter::strip_str(&text).to_string();
             assert!(text.contains(cell) && text.contains("PROTECTED:"), "{text}");
         }
     }

@@ -11,9 +11,3 @@ for runtime in runc:runc runc14:runc-1.4 crun:crun wrapper:runc-wrapper; do
   options = { SystemdCgroup = true, BinaryName = "${runtime#*:}" }
 TOML
 done >>/etc/containerd/config.toml
-
-# containerd otherwise asks for every container's stats each second, and no shim is ever idle.
-cat >>/etc/containerd/config.toml <<'TOML'
-[plugins."io.containerd.cri.v1.runtime"]
-  stats_collect_period = "24h"
-TOML

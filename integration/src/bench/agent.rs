@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::usage::{cpu_of_daemons, timed};
-use super::{cpu_milliseconds, main_pid, sum_in_proc, table};
+use super::{cpu_milliseconds, field_in_proc, main_pid, table};
 use crate::cache::Recipe;
 use crate::plugin::{PATIENT, Plugin, set_up_agent};
 use crate::trial::{MIB, Trial, wait_for};
@@ -136,7 +136,7 @@ pub fn watch<const N: usize>(
     }
     while began.elapsed().as_secs() < seconds {
         sleep(Duration::from_secs(10));
-        figures[0].1.push(sum_in_proc(t, pids[0], "smaps_rollup", "Pss")?);
+        figures[0].1.push(field_in_proc(t, pids[0], "smaps_rollup", "Pss")?);
     }
     for (pid, (cpu, _)) in pids.iter().zip(&mut figures) {
         *cpu = (cpu_milliseconds(t, *pid)? - *cpu) * 60.0 / began.elapsed().as_secs_f64();

@@ -72,7 +72,7 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     with_own_share("Exec round trip, ms", 0.9, sizes.samples * 3, &|id| {
         connection.call(async |cri| cri.exec_sync(id, &["true"], 0).await).map(drop)
     })?;
-    with_own_share("Stats call, ms", 0.5, sizes.samples * 20, &|id| {
+    with_own_share("Stats call, ms", 0.45, sizes.samples * 20, &|id| {
         connection.call(async |cri| cri.container_stats(id).await).map(drop)
     })?;
     let versions = interleave(sizes.samples * 20, &[()], |()| {

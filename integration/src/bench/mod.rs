@@ -8,6 +8,7 @@ mod latency;
 mod memory;
 mod output;
 mod plugin;
+mod poll;
 mod publisher;
 mod table;
 mod tools;
@@ -30,15 +31,15 @@ pub struct Sizes {
     /// Pods of each shim, with two containers each, for the memory measures
     #[arg(long, default_value_t = 50)]
     pods: usize,
-    /// Execs and stats calls on each shim before its memory is measured again
-    #[arg(long, default_value_t = 1000)]
-    execs: usize,
     /// Samples of each timing
     #[arg(long, default_value_t = 41)]
     samples: usize,
-    /// Seconds to count the wake-ups of idle shims for
+    /// Seconds to measure the CPU of idle shims for
     #[arg(long, default_value_t = 60)]
     idle: u64,
+    /// Seconds of containerd's poll before the shims' memory is measured
+    #[arg(long, default_value_t = 600)]
+    polled: u64,
     /// Seconds to watch the agent for, on an idle node
     #[arg(long, default_value_t = 120)]
     agent: u64,
@@ -61,6 +62,7 @@ enum Part {
     Latency,
     Checks,
     Output,
+    Poll,
     Memory,
     Tools,
     Plugin,
@@ -112,6 +114,7 @@ pub fn run(sizes: &Sizes) -> Result<()> {
             Part::Latency => latency::measure(&t, sizes),
             Part::Checks => checks::measure(&t, sizes),
             Part::Output => output::measure(&t),
+            Part::Poll => poll::measure(&t, sizes),
             Part::Memory => memory::measure(&t, sizes),
             Part::Tools => tools::measure(&t, sizes, size),
             Part::Plugin => plugin::measure(&t, sizes),
@@ -168,10 +171,9 @@ fn main_pid(t: &Trial, service: &str) -> Result<u32> {
     Ok(t.sh(format!("systemctl show --value --property=MainPID {service}"))?.parse()?)
 }
 
-/// The sum of a field over a process's files in `/proc`, which may be given as a pattern.
-fn sum_in_proc(t: &Trial, pid: u32, files: &str, field: &str) -> Result<f64> {
-    let path = format!("/proc/{pid}/{files}");
-    let text = if files.contains('*') { t.sh(format!("exec cat {path}")) } else { t.read(path) }?;
-    let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    Ok(values.filter_map(|value| value.split_whitespace().next()?.parse::<f64>().ok()).sum())
+/// A field of one of a process's files in `/proc`.
+fn field_in_proc(t: &Trial, pid: u32, file: &str, field: &str) -> Result<f64> {
+    let text = t.read(format!("/proc/{pid}/{file}"))?;
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    Ok(value.and_then(|it| it.split_whitespace().next()).context(field.to_owned())?.parse()?)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::usage::timed;
-use super::{SHIMS, Sizes, agent, interleave, table};
+use super::{SHIMS, Sizes, agent, interleave, poll, table};
 use crate::cri::KeptPod;
 use crate::plugin::{PATIENT, switch_nri_on};
 use crate::trial::{MIB, Trial, in_parallel};
@@ -26,6 +26,7 @@ const FILL_HISTORY: &str = r#"mkdir -p /var/lib/cgward/history; cd /var/lib/cgwa
 pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
     // The stock shim takes an instance for each container, and the kernel allows root only 128.
     t.sh("sysctl fs.inotify.max_user_instances=8192")?;
+    poll::switch_off(t)?;
     let pods = in_parallel(2, 0..size / CONTAINERS_IN_A_POD, |_| {
         let (connection, slice) = (t.cri.connect()?, t.pod().memory(256 * MIB).prepare()?);
         let handler = SHIMS[1].handler(sizes.runtime);
@@ -36,7 +37,7 @@ pub fn measure(t: &Trial, sizes: &Sizes, size: usize) -> Result<()> {
     })?;
     // containerd's own polling would hide what the agent causes in it, so that is measured first.
     let unseen = (sizes.agent > 0).then(|| agent::Unseen::measure(t)).transpose()?;
-    t.sh("sed -i /stats_collect_period/d /etc/containerd/config.toml")?;
+    poll::switch_on(t)?;
     switch_nri_on(t, PATIENT)?;
 
     let why = format!("cgward why {}", pods[0].0);

@@ -75,7 +75,7 @@ impl Containerd {
         let service = Launch::find(root, process, &units);
         let found = service.clone().and_then(|launch| match launch.arguments.is_empty() {
             false if launch.runs("containerd") => Ok(launch),
-            false if !home.is_bundled => launch.behind_wrapper(root, "containerd"),
+            false if !home.is_bundled => launch.behind_wrapper("containerd"),
             _ => Ok(Launch { arguments: Vec::new(), ..launch }),
         });
         let unknown = || Launch { arguments: Vec::new(), ..service.unwrap_or_default() };

@@ -156,7 +156,7 @@ fn own_launch(root: &Root, layout: &Layout, launch: Launch) -> Result<Launch, Fi
     } else if launch.arguments.is_empty() || layout.bundles_daemons() {
         usual_launch(root, layout, launch)
     } else {
-        launch.behind_wrapper(root, "kubelet")
+        launch.behind_wrapper("kubelet")
     }
 }
 

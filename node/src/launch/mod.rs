@@ -16,7 +16,7 @@ pub use words::{
     Environment, Variable, expand, is_variable_name, parse_environment, variables, words,
     words_with_quoting,
 };
-pub use wrapper::{Statement, is_prefix, is_shell, names_program, statements, unquote_arguments};
+pub use wrapper::names_program;
 
 #[derive(Clone, Debug, Default)]
 pub struct Launch {

@@ -114,6 +114,7 @@ impl Container {
             execs: Default::default(),
             live_execs: Default::default(),
             cgroup: Default::default(),
+            statistics: Default::default(),
             oom: Default::default(),
             sent_signal: Default::default(),
             has_ended_by_oom: Default::default(),

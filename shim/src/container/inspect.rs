@@ -1,7 +1,8 @@
 //! The calls that only read: `State`, `Pids` and `Stats`.
 
 use std::path::Path;
-use std::{fs, io};
+use std::time::Instant;
+use std::{fs, io, mem};
 
 use containerd_shim_protos::api::{
     PidsResponse, ProcessInfo, StateResponse, StatsResponse, Status,
@@ -71,7 +72,12 @@ impl Container {
 
     pub fn stats(&self) -> Result<StatsResponse> {
         let kills = self.kills_for_stats();
-        let stats = self.cgroup.get().and_then(|cgroup| metrics::collect(cgroup, kills));
+        let mut statistics = mem::take(&mut *lock(&self.statistics));
+        let stats = self.cgroup.get().and_then(|it| metrics::collect(it, &mut statistics, kills));
+        if self.init.state().exit.is_none() {
+            statistics.end_round(Instant::now());
+            *lock(&self.statistics) = statistics;
+        }
         let stats = stats
             .ok_or_else(|| Error::not_found(format_args!("container {} has no cgroup", self.id)))?;
         Ok(StatsResponse { stats: Some(stats).into(), ..StatsResponse::default() })

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cgward_guard::lifecycle::{ContainerGuard, PodGuard};
-use cgward_host::cgroup::Cgroup;
+use cgward_host::cgroup::{Cgroup, Statistics};
 use containerd_shim_protos::api::Status;
 use tokio::sync::{MutexGuard, watch};
 
@@ -57,6 +57,7 @@ pub struct Container {
     /// The number of execs that are starting or running. Init's exit is published once it is zero.
     live_execs: watch::Sender<usize>,
     cgroup: OnceLock<Cgroup>,
+    statistics: Mutex<Statistics>,
     oom: OnceLock<oom::Watch>,
     /// The latest signal that a client has had init sent, or zero.
     sent_signal: AtomicU32,

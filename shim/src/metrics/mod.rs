@@ -6,6 +6,8 @@
 pub mod v1;
 pub mod v2;
 
+use std::cell::RefCell;
+
 use cgward_host::cgroup::{Cgroup, Statistics, huge_page_sizes};
 use cgward_policy::CgroupVersion;
 use protobuf::well_known_types::any::Any;
@@ -37,9 +39,13 @@ impl OomKills {
 
 /// Returns `None` if the cgroup is gone and `oom_kills` is `None`, because containerd cannot decode
 /// an empty message.
-pub(crate) fn collect(cgroup: &Cgroup, oom_kills: Option<OomKills>) -> Option<Any> {
-    let statistics = Statistics::of(cgroup);
-    let read = |name: &str| statistics.read(name);
+pub(crate) fn collect(
+    cgroup: &Cgroup,
+    statistics: &mut Statistics,
+    oom_kills: Option<OomKills>,
+) -> Option<Any> {
+    let statistics = RefCell::new(statistics);
+    let read = |name: &str| statistics.borrow_mut().read(cgroup, name);
     let files = Files { read: &read, huge_page_sizes: huge_page_sizes() };
     match cgroup.version() {
         CgroupVersion::V1 => {

@@ -20,17 +20,15 @@ fn with_endpoint(socket: &str) -> Sysroot {
 
 #[test]
 fn the_arguments_are_read_behind_a_wrapper_and_through_specifiers() {
-    for command in ["/usr/bin/nice /usr/bin/kubelet --config=%E/%p/own.yaml", "/opt/start own.yaml"]
-    {
-        let node = started_by(command);
-        node.write("/opt/start", "#!/bin/sh\nD=/etc/kubelet\nexec kubelet --config $D/$@\n");
-        node.doctor().expect("driver-agreement", "fail", &["/etc/kubelet/own.yaml:4"]);
-    }
+    let node = started_by("/usr/bin/nice /usr/bin/kubelet --config=%E/%p/own.yaml");
+    node.doctor().expect("driver-agreement", "fail", &["/etc/kubelet/own.yaml:4"]);
 }
 
 #[test]
 fn what_the_files_do_not_show_is_unknown_and_nothing_is_written() {
-    for command in ["/opt/absent --v=2", "/usr/bin/kubelet --config=/etc/%b.yaml"] {
+    for command in
+        ["/opt/absent --v=2", "/bin/sh -c kubelet", "/usr/bin/kubelet --config=/etc/%b.yaml"]
+    {
         let node = started_by(command);
         let before = node.replace(CONTAINERD, "true", "false").snapshot();
         node.doctor().expect("kubelet-config", "unknown", &[]);

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use cgward_node::kubelet::flags::{is_misspelt, is_switch};
 use cgward_node::kubelet::key_of_flag;
-use cgward_node::launch::{is_shell, names_program, words};
+use cgward_node::launch::{names_program, words};
 use cgward_node::spelling::is_lookalike;
 
-use super::script;
+use super::lines::Lines;
 use crate::bug_report::stand_ins::{HIDDEN, StandIns};
 
 /// The flags with a path for their value, beyond those that set a key of the kubelet's file.
@@ -82,25 +82,30 @@ impl<'a> Commands<'a> {
         let Some((program, mut rest)) = command.split_first() else { return written.concat() };
         let kind = if is_variable(program) { Kind::Flags } else { Kind::Name };
         written.push(self.with_variables(program, kind));
-        let mut expected = None;
         match rest {
-            [flag, text, ..]
-                if is_shell(program) && flag.starts_with('-') && flag.ends_with('c') =>
-            {
-                let text = self.nested(|commands| script::script(text, commands));
-                written.push(format!("-c {}", quoted(text.trim().replace('\n', "; ").as_str())));
-                rest = &[];
+            // A shell's `-c` is followed by a script, and not by the path that containerd's takes.
+            _ if ["sh", "bash", "dash", "ash"].iter().any(|it| names_program(program, it)) => {
+                rest = &[]
             }
-            _ if is_shell(program) => expected = Some(Kind::Name),
             [first, others @ ..] if SUBCOMMANDS.contains(&first.as_str()) => {
                 written.push(first.clone());
                 rest = others;
             }
             _ => {}
         }
-        written.push(self.arguments(rest, &mut expected));
+        written.push(self.arguments(rest, &mut None));
         written.retain(|part| !part.is_empty());
         written.join(" ")
+    }
+
+    /// A file that holds nothing but flags.
+    pub fn flags(&mut self, text: &str) -> String {
+        let (mut lines, mut expected) = (Lines::default(), None);
+        for (index, line) in text.lines().enumerate().filter(|(_, it)| !it.trim().starts_with('#'))
+        {
+            lines.put(index + 1, &self.arguments(&words(line), &mut expected));
+        }
+        lines.text()
     }
 
     /// `expected` is the kind of the next word, if that is the value of a flag on the allow-list.

@@ -3,7 +3,6 @@
 
 mod command;
 mod lines;
-mod script;
 mod system;
 mod systemd;
 mod toml;
@@ -74,12 +73,11 @@ impl<'a> Writers<'a> {
                 let mut content = match format {
                     Some(Format::Unit) => systemd::unit(&text, &mut commands).into(),
                     Some(Format::Environment) => systemd::environment(bytes, &mut commands).into(),
-                    Some(Format::Script) => script::script(&text, &mut commands).into(),
-                    Some(Format::Flags) => script::flags(&text, &mut commands).into(),
+                    Some(Format::Flags) => commands.flags(&text).into(),
                     Some(Format::Rancher) => yaml::rancher(bytes, &mut commands),
                     _ => Vec::new(),
                 };
-                if matches!(format, Some(Format::Unit | Format::Environment | Format::Script)) {
+                if matches!(format, Some(Format::Unit | Format::Environment)) {
                     content.extend(flags_left_out(&text, &lossy(&content)).bytes());
                 }
                 content.extend(cgroups_made(&text, node, commands.stand_ins).bytes());

@@ -99,8 +99,7 @@ securityContext:
 
 {{- define "cgward.agent" -}}
 {{- $values := .Values -}}
-{{- /* `helm upgrade --reuse-values` from a release without NRI leaves the whole table out. */}}
-{{- $nri := $values.nri | default dict }}
+{{- $nri := $values.nri }}
 {{- $args := list "--in-child" }}
 {{- if not $nri.enabled }}{{ $args = append $args "--nri-if-required" }}{{ end }}
 {{- $args = concat $args (list "--" "agent" (print "--handler=" $values.handler) (printf "--interval=%d" (int $values.agent.intervalSeconds))) }}
@@ -129,6 +128,6 @@ undoes nothing there, so each upgrade carries them over for `helm uninstall`.
 {{- $live := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "cgward.name" .) }}
 {{- $footprint := pick (dig "metadata" "annotations" dict $live) "cgward/handler" "cgward/nri" }}
 {{- if .Values.install.enabled }}{{ $_ := set $footprint "cgward/handler" .Values.handler }}{{ end }}
-{{- if (.Values.nri).enabled }}{{ $_ := set $footprint "cgward/nri" "true" }}{{ end }}
+{{- if .Values.nri.enabled }}{{ $_ := set $footprint "cgward/nri" "true" }}{{ end }}
 {{- toJson $footprint }}
 {{- end }}

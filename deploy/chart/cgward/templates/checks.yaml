@@ -4,7 +4,7 @@
     {{- fail (printf "install.%s does nothing without install.enabled; set that too, or neither" .) }}
   {{- end }}
 {{- end }}
-{{- if and (.Values.nri).enforce (not (.Values.nri).enabled) }}
+{{- if and .Values.nri.enforce (not .Values.nri.enabled) }}
   {{- fail "nri.enforce does nothing without nri.enabled; set that too, or neither" }}
 {{- end }}
 {{- if eq .Values.handler .Values.stockHandler }}
@@ -15,7 +15,7 @@
 A DaemonSet replaces its available pods one at a time. It replaces the others, and creates those of
 new nodes, all at once.
 */ -}}
-{{- if and (or .Values.install.enabled .Values.repair.enabled (.Values.nri).enforce) (not .Values.rollout.allAtOnce) }}
+{{- if and (or .Values.install.enabled .Values.repair.enabled .Values.nri.enforce) (not .Values.rollout.allAtOnce) }}
   {{- $wanted := include "cgward.nodeSelector" . | fromYaml }}
   {{- if not (include "cgward.seesCluster" .) }}
     {{- if not (hasKey $wanted "kubernetes.io/hostname") }}
@@ -49,7 +49,7 @@ new nodes, all at once.
       {{- $asked = (include "cgward.setup" (dict "root" . "removes" .Values.install.remove) | fromYaml).args }}
     {{- end }}
     {{- if .Values.repair.enabled }}{{ $asked = append $asked "--repair" }}{{ end }}
-    {{- if (.Values.nri).enforce }}{{ $asked = append $asked "--nri-enforce" }}{{ end }}
+    {{- if .Values.nri.enforce }}{{ $asked = append $asked "--nri-enforce" }}{{ end }}
     {{- $isNew := false }}
     {{- range $asked }}{{ if not (has . $before) }}{{ $isNew = true }}{{ end }}{{ end }}
     {{- $together := add $new (sub (dig "status" "numberUnavailable" 0 $live) $down) }}

@@ -1,9 +1,10 @@
-//! Pods that the previous release's shim started run on under this checkout's programs.
+//! Pods that the previous release's shim and plugin guard run on under this checkout's programs.
 
 use std::process::Command;
 
-use super::{fix, limited, set_pod_quotas};
+use super::limited;
 use crate::cache::{self, Recipe};
+use crate::plugin::{PATIENT, Plugin};
 use crate::prelude::*;
 use crate::product::PROGRAMS;
 use crate::scenarios::limits::snapshot;
@@ -11,7 +12,7 @@ use crate::scenarios::limits::snapshot;
 pub const SCENARIOS: &[Scenario] = &[Scenario::single("repair/upgrade", upgrade)
     .after(find_the_commit)
     .needs(&[PREVIOUS_RELEASE])
-    .long_on(&["v2", "v1"])];
+    .long_on(&["containerd-2", "v1"])];
 
 const PREVIOUS_RELEASE: Recipe = Recipe::new(
     "previous-release",
@@ -39,12 +40,21 @@ fn install_from(t: &Trial, directory: &str) -> Result<()> {
 fn upgrade(t: &Trial) -> Result<()> {
     t.sh("mkdir /lab/current; mv /usr/local/bin/*cgward* /lab/current/")?;
     install_from(t, "/lab/previous-release")?;
-    let pod = t.pod().run()?;
+    // The handler leaves an entry in the undo file.
+    let config = t.read("/etc/containerd/config.toml")?;
+    t.sh("cgward install")?;
+    let has_nri = t.node.name != "v1";
+    if has_nri {
+        Plugin(t).set_up(PATIENT)?;
+    }
+    let (pod, stock) = (t.pod().run()?, t.pod().shim(Shim::Stock).run()?);
     let unified = if t.node.cgroup_v2 { json!({"memory.oom.group": "1"}) } else { json!({}) };
-    // The shim has to rescale this pair, which leaves an event in its record.
-    let app = limited(&pod).cpu(500, 1000).resources(json!({"unified": unified})).run()?;
-    let small_pod = (!t.node.cgroup_v2).then(|| t.pod().run()).transpose()?;
-    let rounded_down = small_pod.as_ref().map(run_rounded_down).transpose()?;
+    // The rules have to rescale this pair, which leaves an event in the record.
+    let run = |pod| limited(pod).cpu(500, 1000).resources(json!({"unified": unified})).run();
+    let (app, guarded) = (run(&pod)?, has_nri.then(|| run(&stock)).transpose()?);
+    let pids =
+        || [&app].into_iter().chain(&guarded).map(Container::pid).collect::<Result<Vec<_>>>();
+    let before = pids()?;
 
     install_from(t, "/lab/current")?;
     t.sh("systemctl restart containerd")?;
@@ -52,29 +62,28 @@ fn upgrade(t: &Trial) -> Result<()> {
     let program = t.sh(format!("readlink /proc/{}/exe", pod.shim_pid()?))?;
     ensure!(program.ends_with("(deleted)"), "the pod's shim runs {program}");
 
-    if let Some(small) = &rounded_down {
-        fix(small)?;
-        ensure_eq("the rounded quota after fix", small.cgroup()?.cpu()?.0, SMALL_QUOTA)?;
-        small.pod.shake()?;
-        let quota = small.cgroup()?.cpu()?.0;
-        ensure!(quota >= SMALL_QUOTA, "after the shake the repaired quota is {quota}");
-    }
+    guarded.iter().try_for_each(ensure_the_plugin_goes_on)?;
     ensure_in_service(&app)?;
     ensure_the_tool_reads(&app)?;
-    for pod in small_pod.iter().chain([&pod]) {
-        pod.remove()?;
-    }
+    ensure_eq("the containers' processes", pids()?, before)?;
+    [&pod, &stock].into_iter().try_for_each(Pod::remove)?;
+    t.sh("systemctl stop cgward-agent || true; cgward uninstall")?;
+    let after = t.read("/etc/containerd/config.toml")?;
+    ensure!(after.starts_with(&config) && !after.contains("runtimes.cgward]"), "{after}");
     t.ensure_nothing_left()
 }
 
-const SMALL_QUOTA: i64 = 12_500;
-
-/// On v1 the previous release rounds a quota down where the percent above would exceed the pod's.
-fn run_rounded_down<'p>(pod: &'p Pod) -> Result<Container<'p>> {
-    set_pod_quotas([pod], SMALL_QUOTA)?;
-    let app = pod.container().cpu(SMALL_QUOTA, 100_000).run()?;
-    ensure_eq("the quota under the previous release", app.cgroup()?.cpu()?.0, 12_000)?;
-    Ok(app)
+/// The new plugin takes over a container of the stock shim from the old one's state.
+fn ensure_the_plugin_goes_on(app: &Container) -> Result<()> {
+    let (t, cgroup) = (app.pod.trial, app.cgroup()?);
+    Plugin(t).start(&format!("--nri-enforce --nri-timeout {PATIENT}"))?;
+    wait_until("the plugin guards it", || {
+        Ok(t.sh(format!("cgward tree --pod {}", app.pod.name))?.contains(" nri\n"))
+    })?;
+    app.ensure_event("cpu-bandwidth", "repaired")?;
+    let before = snapshot::take(&cgroup)?;
+    app.pod.shake()?;
+    snapshot::ensure_unchanged(t, &before, &cgroup, "after the shake")
 }
 
 fn ensure_in_service(app: &Container) -> Result<()> {

@@ -29,7 +29,10 @@ fn one_pod(t: &Trial) -> Result<()> {
     };
     let usage = || {
         wait_until("the shim is idle", || Ok(status_of(t, shim, "Threads")? == 1))?;
-        let descriptors: u32 = t.sh(format!("ls /proc/{shim}/fd | wc -l"))?.parse()?;
+        // The files of the lasting container's statistics are open or not, as the last calls were timed.
+        let others =
+            format!("readlink /proc/{shim}/fd/* | grep -vc '^/sys/fs/cgroup/.*{}'", app.id);
+        let descriptors: u32 = t.sh(others)?.parse()?;
         anyhow::Ok((descriptors, status_of(t, shim, "RssAnon")?))
     };
     rounds(t.scale(4, 20))?;
