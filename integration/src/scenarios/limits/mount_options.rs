@@ -1,6 +1,7 @@
 //! A privileged pod mounts cgroup2 again, which replaces the options of the whole node.
 
 use crate::prelude::*;
+use crate::scenarios::cluster::provide_huge_pages;
 use crate::scenarios::incidents::HOG;
 use crate::scenarios::incidents::answer::{Agent, ensure_causes};
 use crate::scenarios::incidents::workload::{Site, Wish};
@@ -12,6 +13,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .with_plugin_on(PLUGIN_NODES_V2),
     Scenario::single("mount-options/fix", fix).long_on(&["v2", "forky"]),
     Scenario::single("mount-options/local-events", local_events).long_on(&["containerd-2"]),
+    Scenario::single("mount-options/huge-pages", huge_pages).long_on(&["containerd-2"]),
 ];
 
 const OF_SYSTEMD: &str = "nsdelegate,memory_recursiveprot";
@@ -113,4 +115,16 @@ fn local_events(t: &Trial) -> Result<()> {
     let [kill] = ensure_causes(t, "ends", [("oom-killed", "", &[])])?;
     ensure!(kill["level"] != "node", "the node is blamed: {kill}");
     agent.wait_for(r#"cgward_oom_kills_total{level="container"}"#, 15)
+}
+
+/// With `memory_hugetlb_accounting`, huge pages can be what fills a memory limit.
+fn huge_pages(t: &Trial) -> Result<()> {
+    remount(t, &format!("{OF_SYSTEMD},memory_hugetlb_accounting"))?;
+    provide_huge_pages(t, None)?;
+    let wish = Wish { name: "huge", mebibytes: Some(20), huge_pages: Some(8), ..Wish::default() };
+    let [app] = Site::under(t, Shim::Stock)?.start([wish])?;
+    ensure_eq("taking them", app.complete("fallocate -l 16777216 /huge/pages")?.as_str(), "0")?;
+    app.complete(HOG)?;
+    ensure_causes(t, "huge", [("oom-killed", &app.own.path, &["filled by 16Mi", "huge pages"])])
+        .map(drop)
 }

@@ -190,6 +190,10 @@ fn what_filled(
         return is_nearly_full(2 * tmpfs, limit?)
             .then(|| format!("the pod now has {} of {TMPFS}", bytes(tmpfs)));
     };
+    // Before Linux 6.13, the report leaves out huge pages that count as memory.
+    let listed =
+        [heap, files, kernel, sockets, huge_pages].into_iter().fold(0, u64::saturating_add);
+    let unlisted = reported.and_then(|it| it.kill.limit).map_or(0, |it| it.saturating_sub(listed));
     let mut parts = [
         (heap, "heap"),
         (files.saturating_sub(tmpfs), "page cache"),
@@ -197,6 +201,7 @@ fn what_filled(
         (kernel, "kernel memory"),
         (sockets, "socket buffers"),
         (huge_pages, "huge pages"),
+        (unlisted, "memory that the kernel does not list, such as huge pages"),
     ];
     parts.sort_by_key(|(amount, _)| Reverse(*amount));
     let notable = parts.iter().filter(|(amount, _)| *amount > 0 && *amount >= parts[0].0 / 3);
@@ -264,6 +269,11 @@ mod tests {
             "{message}"
         );
         assert!(remedy.contains("emptyDir") && remedy.contains("singleProcessOOMKill"), "{remedy}");
+        let (message, _) = said(None, LoggedKill { used: used(4, 0), ..kill(OWN, POD, 24, 100) });
+        assert!(
+            message.contains("filled by 20Mi of memory that the kernel does not list"),
+            "{message}"
+        );
         assert!(said(Some(143), kill(OWN, POD, 24, 20)).0.ends_with("the container ran on"));
     }
 
