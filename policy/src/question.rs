@@ -1,8 +1,11 @@
 //! Which pods a question of `why` is about.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use crate::causes::logs::Logs;
+use crate::causes::runs::id_in;
 use crate::finding::Subject;
+use crate::level::pod_uid_of;
 use crate::pods::{BadName, Pod, Selection, names};
 use crate::workload::{Workload, deployment_of, stem};
 
@@ -62,6 +65,19 @@ impl Question {
                 is_of_a_workload: false,
             })
         }))
+    }
+
+    /// Takes `name` for the id of a container that was killed and removed, as the kubelet removes one
+    /// at its restart. Only its pod is known then.
+    pub fn of_victim(name: &str, pods: &[Pod], logs: &Logs) -> Result<Option<Self>, BadName> {
+        let kills = logs.kernel.iter().flat_map(|log| &log.kills);
+        let paths = kills.filter_map(|it| it.kill.victim_cgroup.as_deref());
+        let uids: BTreeMap<&str, String> =
+            paths.filter_map(|path| Some((id_in(path)?, pod_uid_of(path)?))).collect();
+        let selection = Selection::of(name, &[], &uids.keys().copied().collect())?;
+        let uid = selection.and_then(|it| uids.get(it.ids.first()?.as_str()));
+        let place = pods.iter().position(|pod| Some(&pod.uid) == uid);
+        Ok(place.map(|place| Self { pods: vec![place], ..Self::default() }))
     }
 
     /// What befell a whole pod befell each of its containers.
@@ -181,5 +197,15 @@ mod tests {
         }
         assert_eq!(nearest("shop/db-0/other", &pods()), ["shop/db-0", "test/db-0"]);
         assert_eq!(nearest("zookeeper", &pods()), [""; 0]);
+    }
+
+    #[test]
+    fn a_removed_victims_id_names_its_pod() {
+        use crate::causes::runs::examples::{kill, logs};
+        let path = format!("/kubepods/burstable/podu/{}", "ab".repeat(32));
+        let pods = ["other", "u"].map(|uid| Pod { uid: uid.into(), ..Pod::default() });
+        let logs = logs(&[kill(&path, &path, 24, 100)], &[]);
+        let places = |name| Question::of_victim(name, &pods, &logs).unwrap().map(|it| it.pods);
+        assert_eq!(["ababab", "ababcd"].map(places), [Some(vec![1]), None]);
     }
 }

@@ -76,8 +76,7 @@ fn add_mount_options(options: &[String]) -> Result<String> {
     let now = reconfigure().with_context(|| format!("cannot remount {MOUNT}"))?;
     ensure!(
         options.iter().all(|option| now.has(option)),
-        "the kernel takes them only from the node's own cgroup namespace; run this on the node, \
-         or in a privileged pod"
+        "the kernel takes them only from the node's own cgroup namespace; run this on the node"
     );
     Ok(format!("it has {}", Vec::from_iter(now.in_effect).join(", ")))
 }

@@ -79,6 +79,12 @@ impl<'a> Subjects<'a> {
         if name.is_none() || self.question(name)?.is_none() {
             self.add_victims(logs);
         }
+        if let Some(name) = name
+            && self.question(Some(name))?.is_none()
+            && let Some(question) = Question::of_victim(name, &self.pods, logs)?
+        {
+            return Ok(Some(self.with_histories(question)));
+        }
         // A StatefulSet's pod takes the name of the one before it.
         let is_reused = pod
             .is_some_and(|pod| pod.rsplit('-').next().is_some_and(|it| it.parse::<u32>().is_ok()));
@@ -87,8 +93,11 @@ impl<'a> Subjects<'a> {
             logs.daemons = logs::of_daemons(&self.inventory.sources, since).await;
             logs.daemons.iter().for_each(|log| self.add_evicted(log));
         }
-        let question = self.question(name)?;
-        for place in question.iter().flat_map(|it| it.pods.clone()) {
+        Ok(self.question(name)?.map(|question| self.with_histories(question)))
+    }
+
+    fn with_histories(&mut self, question: Question) -> Question {
+        for &place in &question.pods {
             if let Some(pod) = self.pods.get(place) {
                 self.add_history(
                     History::file_name(&pod.uid, &pod.subject),
@@ -96,7 +105,7 @@ impl<'a> Subjects<'a> {
                 );
             }
         }
-        Ok(question)
+        question
     }
 
     fn question(&self, name: Option<&str>) -> Result<Option<Question>> {

@@ -215,7 +215,7 @@ impl PodEvidence<'_> {
 }
 
 #[cfg(test)]
-pub(super) mod examples {
+pub(crate) mod examples {
     use super::super::logs::KernelLog;
     use super::*;
     use crate::oom::{Kill, OomScope};

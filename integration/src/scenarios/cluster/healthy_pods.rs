@@ -144,8 +144,8 @@ fn cgroup_of<'t>(t: &'t Trial, pod: &Value) -> Result<Cgroup<'t>> {
     Ok(Cgroup::at(t, &format!("/{found}")))
 }
 
-/// First with nothing wrong, which must raise no alarm. Then each pod loses its limits just before its
-/// resize, so that the agent is repairing the very files that the kubelet writes.
+/// First with nothing wrong, which must raise no alarm. Then each pod loses its limits just before a
+/// resize, and then just after one, so that the agent is repairing the very files that the kubelet writes.
 fn resize_pods_under_repair(t: &Trial, cluster: &Cluster, agent: &Agent) -> Result<()> {
     let mut pods = list(cluster)?;
     pods.retain(|pod| pod["spec"]["resources"].is_object());
@@ -164,15 +164,29 @@ fn resize_pods_under_repair(t: &Trial, cluster: &Cluster, agent: &Agent) -> Resu
         let cgroup = cgroup_of(t, pod)?;
         cgroup.write("memory.max", "max")?;
         cgroup.write("cpu.max", "max")?;
-        // The agent writes two to three seconds after a loss.
-        std::thread::sleep(Duration::from_millis(800) * (index as u32 % 5));
+        // The agent writes two to three seconds after a loss. The first resize follows that at once,
+        // and the others come before it or meet it.
+        match index {
+            0 => wait_until("the agent has repaired a pod", || Ok(cgroup.memory()? < i64::MAX))?,
+            _ => std::thread::sleep(Duration::from_millis(700) * (index as u32 % 5)),
+        }
         resize(pod, "1511m", "210Mi")?;
     }
     wait_for_all_but(cluster, 0)?;
-    let repairs =
-        agent.log()?.lines().filter(|it| it.contains("repaired") && it.contains("-pod")).count();
+    let cgroups = pods.iter().map(|pod| cgroup_of(t, pod)).collect::<Result<Vec<_>>>()?;
+    for (pod, cgroup) in pods.iter().zip(&cgroups) {
+        resize(pod, "1133m", "260Mi")?;
+        wait_until("the pod has its new limit", || Ok(cgroup.memory()? >= 260 * MIB))?;
+        cgroup.write("memory.max", "max")?;
+    }
+    wait_for_all_but(cluster, 0)?;
+    for cgroup in &cgroups {
+        wait_until("the pod has a limit again", || Ok(cgroup.memory()? < i64::MAX))?;
+    }
+    let repairs = agent.metric(r#"cgward_repairs_total{result="done"}"#)?.unwrap_or(0);
+    ensure!(repairs > 1, "the agent has made {repairs} repairs:\n{}", agent.log()?);
     t.note(format!(
-        "{} pods resized twice at the pod level, amid {repairs} repairs of pods",
+        "{} pods resized three times at the pod level, amid {repairs} repairs",
         pods.len()
     ));
     // A repair that undid a resize would come within this time.

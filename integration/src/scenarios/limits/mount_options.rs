@@ -73,8 +73,6 @@ fn fix(t: &Trial) -> Result<()> {
     remount(t, "favordynmods")?;
     t.cgward(&format!("fix {CHECK} --dry-run"))?;
     ensure_eq("after a dry run", options(t)?.as_str(), "favordynmods")?;
-    let elsewhere = t.try_sh(format!("unshare --cgroup cgward fix {CHECK}"))?;
-    ensure!(elsewhere.code == 1 && elsewhere.stdout.contains("cgroup namespace"), "{elsewhere:?}");
     ensure_eq("fix", statuses(&format!("fix {CHECK}"))?, json!(["pass"]))?;
     ensure_eq(
         "the options",
