@@ -176,7 +176,10 @@ fn resize_pods_under_repair(t: &Trial, cluster: &Cluster, agent: &Agent) -> Resu
     let cgroups = pods.iter().map(|pod| cgroup_of(t, pod)).collect::<Result<Vec<_>>>()?;
     for (pod, cgroup) in pods.iter().zip(&cgroups) {
         resize(pod, "1133m", "260Mi")?;
-        wait_until("the pod has its new limit", || Ok(cgroup.memory()? >= 260 * MIB))?;
+        // Each step of the resize has systemd write all of the pod's files again.
+        wait_until("the pod has its new limits", || {
+            Ok(cgroup.memory()? >= 260 * MIB && cgroup.cpu()?.0 < 120_000)
+        })?;
         cgroup.write("memory.max", "max")?;
     }
     wait_for_all_but(cluster, 0)?;
