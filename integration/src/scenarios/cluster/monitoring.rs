@@ -10,7 +10,7 @@ use crate::prelude::*;
 use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("cluster/monitoring/quiet", quiet).long_on(&["cluster"]),
+    Scenario::single("cluster/monitoring/quiet", quiet).long_on(&["cluster", "cluster-1.34"]),
     Scenario::single("cluster/monitoring/faults", faults).long_on(&["cluster-1.34"]),
 ];
 
@@ -90,7 +90,9 @@ fn quiet(t: &Trial) -> Result<()> {
     ));
     ensure_eq("the kills that both nodes count", kills, &json!(rounds.to_string()))?;
     let reset = prometheus.query(r#"cgward_findings{id="limit-lost", status="fail"}"#)?;
-    ensure_eq("the nodes that a reload has hit", reset.len(), 2)?;
+    // From 1.5.2, runc has the unit keep `memory.oom.group`.
+    let hit = if t.node.name == "cluster" { 0 } else { 2 };
+    ensure_eq("the nodes that a reload has hit", reset.len(), hit)?;
     ensure!(reasons.contains("OomKilled") && !reasons.contains("LimitLost"), "{reasons:?}");
     ensure_eq("the alerts of any severity", prometheus.fired()?, BTreeSet::new())
 }
