@@ -15,7 +15,7 @@ use cgward_policy::devices::{self, Grant};
 use cgward_policy::drift::TighterAncestor;
 use cgward_policy::expected::Expected;
 use cgward_policy::limit::{self, Limit};
-use cgward_policy::mount_options::RECURSIVE_PROTECTION;
+use cgward_policy::mount_options::{MountOptions, RECURSIVE_PROTECTION};
 use cgward_policy::node::{Node, Systemd};
 use cgward_policy::path::{Location, slice_of};
 use cgward_policy::protection;
@@ -87,6 +87,7 @@ pub struct Observer<'a> {
     /// The ancestors' units by name, and their limits by path and file.
     slices: Memo<String, Unit>,
     ancestors: Memo<(String, String), Value>,
+    mount_options: Memo<(), MountOptions>,
 }
 
 impl<'a> Observer<'a> {
@@ -107,8 +108,18 @@ impl<'a> Observer<'a> {
     /// For looking at cgroups alone, and not at their units in memory.
     pub fn without_bus(host: &'a dyn Host, node: Node) -> Self {
         let (units, config, manager, defaults, trusts_unit_files) = Default::default();
-        let (slices, ancestors) = (Memo::off(), Memo::off());
-        Self { host, node, units, config, manager, defaults, trusts_unit_files, slices, ancestors }
+        Self {
+            host,
+            node,
+            units,
+            config,
+            manager,
+            defaults,
+            trusts_unit_files,
+            slices: Memo::off(),
+            ancestors: Memo::off(),
+            mount_options: Memo::off(),
+        }
     }
 
     fn units(&self) -> &UnitFiles<'a> {
@@ -125,6 +136,7 @@ impl<'a> Observer<'a> {
             manager: self.manager.clone(),
             slices: Memo::on(),
             ancestors: Memo::on(),
+            mount_options: Memo::on(),
             ..*self
         }
     }
@@ -198,8 +210,7 @@ impl<'a> Observer<'a> {
         others.retain(|file| limit::find(&wanted.limits, &file.name).is_none());
         self.read_files(&owned.cgroup, &others, snapshot);
 
-        let ancestors = std::iter::successors(owned.cgroup.parent(), Cgroup::parent);
-        let ancestors: Vec<Cgroup> = ancestors.collect();
+        let ancestors = owned.cgroup.ancestors();
         if self.node.cgroup == V1 {
             snapshot.ceiling = ancestors.iter().find_map(|cgroup| v1_quota(self.host, cgroup));
         }
@@ -239,8 +250,7 @@ impl<'a> Observer<'a> {
         let observation = self.observe(&owned, placeholders).await;
         let wanted = expected.wanted(&observation.snapshot);
         // A tighter limit above is reported for the containers, which it binds.
-        let ancestors =
-            Vec::from_iter(std::iter::successors(owned.cgroup.parent(), Cgroup::parent));
+        let ancestors = owned.cgroup.ancestors();
         let capped = wanted.limits.iter().filter_map(|asked| self.capping(&ancestors, asked));
         Ok(Observation { tighter_ancestors: capped.collect(), wanted, ..observation })
     }
@@ -302,7 +312,8 @@ impl<'a> Observer<'a> {
         let own = own - own % self.node.page_size;
         // Most protections are granted in full, whatever the mount's options are.
         protection::cap(own, &settings, false)?;
-        let is_recursive = self.host.mount_options().ok()?.has(RECURSIVE_PROTECTION);
+        let options = self.mount_options.or_read((), || self.host.mount_options());
+        let is_recursive = options.ok()?.has(RECURSIVE_PROTECTION);
         let (path, grants) = protection::cap(own, &settings, is_recursive)?;
         Some(TighterAncestor { asked: asked.clone(), path: path.into(), allows: grants.into() })
     }

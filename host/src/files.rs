@@ -4,9 +4,12 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::time::SystemTime;
 
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
 use nix::sys::stat::Mode;
+
+use crate::unit_names::{self, Names};
 
 /// Read access to a node's files: this machine's, a copy below a directory, or a simulated node's.
 pub trait Files: Sync {
@@ -17,6 +20,11 @@ pub trait Files: Sync {
 
     /// The device and inode numbers of a file or directory, after following links.
     fn inode(&self, path: &Path) -> io::Result<(u64, u64)>;
+
+    /// The slices, scopes and their drop-in directories in a directory, if that is cheap to tell.
+    fn unit_names(&self, _directory: &Path) -> Option<Names> {
+        None
+    }
 }
 
 /// One name in a directory.
@@ -47,6 +55,10 @@ impl Files for LiveFiles {
 
     fn inode(&self, path: &Path) -> io::Result<(u64, u64)> {
         fs::metadata(path).map(|found| (found.dev(), found.ino()))
+    }
+
+    fn unit_names(&self, directory: &Path) -> Option<Names> {
+        unit_names::in_directory(directory, SystemTime::now())
     }
 }
 

@@ -24,6 +24,7 @@ pub mod record;
 pub mod systemd;
 mod unit;
 pub mod unit_files;
+mod unit_names;
 #[allow(unsafe_code)]
 mod watcher;
 #[allow(unsafe_code)]

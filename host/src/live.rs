@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
+use cgward_policy::CgroupVersion;
 use cgward_policy::devices::Grant;
 use cgward_policy::event::Event;
 use cgward_policy::mount_options::MountOptions;
@@ -20,6 +21,7 @@ use crate::bus::Bus;
 use crate::cgroup::{self, Mounts};
 use crate::files::{Entry, Files, LiveFiles, Persistence, write_atomic};
 use crate::record::{RECORD_DIRECTORY, Record};
+use crate::unit_names::Names;
 use crate::watcher::InotifyWatcher;
 use crate::write_window::{self, WRITE_WINDOW};
 use crate::{BackgroundWork, Claim, Host, LastLook, UnitManager, Watcher, devices, node};
@@ -48,6 +50,10 @@ impl Files for LiveHost {
     fn inode(&self, path: &Path) -> io::Result<(u64, u64)> {
         LiveFiles.inode(path)
     }
+
+    fn unit_names(&self, directory: &Path) -> Option<Names> {
+        LiveFiles.unit_names(directory)
+    }
 }
 
 #[async_trait]
@@ -61,7 +67,11 @@ impl Host for LiveHost {
     }
 
     fn mount_options(&self) -> io::Result<MountOptions> {
-        cgroup::mount_options()
+        match self.mounts()?.version() {
+            // They bear only on cgroup v2's controllers, and the search could read every mount.
+            CgroupVersion::V1 => Ok(MountOptions::default()),
+            CgroupVersion::V2 => cgroup::mount_options(),
+        }
     }
 
     fn read_kernel_file(&self, path: &Path) -> io::Result<String> {

@@ -5,13 +5,13 @@ use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use cgward_policy::text::without_bom;
 use cgward_policy::unit::Unit;
-use cgward_policy::unit_file::drop_in_directories;
+use cgward_policy::unit_file::{drop_in_directories, names_for};
 
 use crate::files::{Files, LiveFiles};
+use crate::unit_names::is_listed;
 
 const MAX_UNIT_FILE_BYTES: usize = 1 << 20;
 pub const TRANSIENT: &str = "run/systemd/transient";
@@ -33,12 +33,11 @@ const SEARCH_PATH: [&str; 13] = [
     "run/systemd/generator.late",
 ];
 
-/// Use one for a single create, update or scan, because it remembers which directories are absent.
+/// Use one for a single create, update or scan, because it remembers which of the search path's
+/// directories exist.
 pub struct UnitFiles<'a> {
     files: &'a dyn Files,
     directories: Vec<PathBuf>,
-    /// The drop-in directories that many units share, such as `slice.d`, and that do not exist.
-    absent: Mutex<BTreeSet<OsString>>,
     /// Every path directly below the directories, if they have been listed.
     listed: Option<HashSet<OsString>>,
 }
@@ -53,7 +52,7 @@ impl<'a> UnitFiles<'a> {
         let mut seen = BTreeSet::new();
         let is_another = |path: &PathBuf| files.inode(path).is_ok_and(|inode| seen.insert(inode));
         let directories = search_path(root).into_iter().filter(is_another).collect();
-        Self { files, directories, absent: Mutex::default(), listed: None }
+        Self { files, directories, listed: None }
     }
 
     /// Lists the search path now, in place of probing it for each unit. That is quicker for many
@@ -72,10 +71,28 @@ impl<'a> UnitFiles<'a> {
         self.listed.as_ref().is_none_or(|listed| listed.contains(path.as_os_str()))
     }
 
+    /// The search path, without the directories that are known to have nothing for this unit.
+    fn search_path_of(&self, unit: &str) -> Vec<PathBuf> {
+        if self.listed.is_some() || !is_listed(unit) {
+            return self.directories.clone();
+        }
+        let own = Vec::from_iter(names_for(unit));
+        let may_have = |directory: &&PathBuf| {
+            // systemd's own directories are large, and change with every container.
+            SEARCH_PATH.iter().take(3).any(|top| directory.ends_with(top))
+                || self
+                    .files
+                    .unit_names(directory)
+                    .is_none_or(|names| own.iter().any(|it| names.contains(it)))
+        };
+        self.directories.iter().filter(may_have).cloned().collect()
+    }
+
     /// Reads a unit's settings. A slice needs no file of its own; a scope without one belongs to
     /// another manager.
     pub fn load(&self, name: &str) -> io::Result<Unit> {
-        let fragment = find_fragment(&self.directories, name, |path| {
+        let search_path = self.search_path_of(name);
+        let fragment = find_fragment(&search_path, name, |path| {
             self.may_exist(path) && self.files.inode(path).is_ok()
         });
         if fragment.is_none() && !name.ends_with(".slice") {
@@ -83,10 +100,9 @@ impl<'a> UnitFiles<'a> {
             return Err(io::Error::new(ErrorKind::NotFound, message));
         }
         let own_directory = format!("{name}.d");
-        let directories = drop_in_search_path(&self.directories, name);
-        let Ok(drop_ins) = find_drop_ins(directories, |directory| {
-            Ok::<_, Infallible>(self.list(directory, !directory.ends_with(&own_directory)))
-        });
+        let directories = drop_in_search_path(&search_path, name);
+        let Ok(drop_ins) =
+            find_drop_ins(directories, |directory| Ok::<_, Infallible>(self.list(directory)));
         let drop_ins = drop_ins.iter().map(|path| (path, !is_systemds_own(path, &own_directory)));
         let mut unit = Unit::default();
         for (path, foreign) in fragment.iter().map(|path| (path, false)).chain(drop_ins) {
@@ -106,16 +122,11 @@ impl<'a> UnitFiles<'a> {
         Ok(unit)
     }
 
-    fn list(&self, directory: &Path, is_shared: bool) -> Vec<PathBuf> {
-        let absent = || self.absent.lock().unwrap_or_else(PoisonError::into_inner);
-        if !self.may_exist(directory) || absent().contains(directory.as_os_str()) {
+    fn list(&self, directory: &Path) -> Vec<PathBuf> {
+        if !self.may_exist(directory) {
             return Vec::new();
         }
-        let entries = self.files.list(directory);
-        if entries.is_err() && is_shared {
-            absent().insert(directory.into());
-        }
-        let files = entries.into_iter().flatten().filter(|entry| !entry.is_directory);
+        let files = self.files.list(directory).into_iter().flatten().filter(|it| !it.is_directory);
         files.map(|entry| directory.join(entry.name)).collect()
     }
 }
@@ -189,6 +200,8 @@ mod tests {
     use cgward_policy::unit::Setting;
 
     use super::*;
+    use crate::files::Entry;
+    use crate::unit_names::Names;
 
     fn load(files: &[(&str, &str)]) -> Unit {
         let root = tempfile::tempdir().unwrap();
@@ -212,7 +225,30 @@ mod tests {
         let files = || UnitFiles::under(&LiveFiles, root.path());
         let unit = files().load("a-b-c.scope").unwrap();
         assert_eq!(files().listed_once().load("a-b-c.scope").unwrap(), unit);
+        assert_eq!(UnitFiles::under(&Settled, root.path()).load("a-b-c.scope").unwrap(), unit);
         unit
+    }
+
+    /// This machine's files, as if they had been written long ago.
+    struct Settled;
+
+    impl Files for Settled {
+        fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+            LiveFiles.read(path, limit)
+        }
+
+        fn list(&self, directory: &Path) -> io::Result<Vec<Entry>> {
+            LiveFiles.list(directory)
+        }
+
+        fn inode(&self, path: &Path) -> io::Result<(u64, u64)> {
+            LiveFiles.inode(path)
+        }
+
+        fn unit_names(&self, directory: &Path) -> Option<Names> {
+            let names = self.list(directory).unwrap().into_iter().map(|entry| entry.name);
+            Some(Names::new(names.filter(|name| is_listed(name)).collect()))
+        }
     }
 
     #[test]

@@ -15,9 +15,10 @@ use crate::nodes::Node;
 
 const INSTALLED: &str = "/lab/installed";
 /// The parts of the checkout that go into no program, package or chart.
-const NOT_SHIPPED: [&str; 10] = [
+const NOT_SHIPPED: [&str; 11] = [
     ".ci",
     ".github",
+    "CHANGELOG.md",
     "Makefile",
     "README.md",
     "docs",

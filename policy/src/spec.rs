@@ -162,9 +162,10 @@ impl Edits {
         let mut annotations: OwnedObject = member(&original, "annotations")?;
         annotations.extend(self.annotations().map(|(key, value)| (key, raw(&value))));
         let (linux, annotations) = (to_raw_value(&linux)?, to_raw_value(&annotations)?);
-        let mounts = to_raw_value(&self.apply_to_mounts(member(&original, "mounts")?))?;
+        let mounts;
         let mut document = original.clone();
         if !self.mounts.is_empty() {
+            mounts = to_raw_value(&self.apply_to_mounts(member(&original, "mounts")?))?;
             document.insert("mounts".to_owned(), &mounts);
         }
         document.insert("linux".to_owned(), &linux);

@@ -7,6 +7,7 @@
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bundle;
+mod connection;
 mod container;
 mod deadline;
 pub mod error;

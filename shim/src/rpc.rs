@@ -1,12 +1,14 @@
 //! The Task service over ttrpc: decodes each call, and runs it in a task of its own.
 
 use std::collections::{BTreeMap, HashMap};
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use containerd_shim_protos::api;
+use futures_util::FutureExt;
 use protobuf::Message;
 use tokio::sync::watch;
 use ttrpc::asynchronous::{MethodHandler, TtrpcContext};
@@ -170,7 +172,12 @@ impl MethodHandler for Handler {
         let (caller, _waiting) = watch::channel(());
         let call = Call::begin(self.name, deadline, caller);
         let work = (self.method)(self.service.clone(), call, request.payload);
-        let answer = tokio::spawn(work).await.unwrap_or_else(|_| {
+        let answer = match self.name {
+            // It changes nothing, and comes every second.
+            "Stats" => AssertUnwindSafe(work).catch_unwind().await.ok(),
+            _ => tokio::spawn(work).await.ok(),
+        };
+        let answer = answer.unwrap_or_else(|| {
             let message = "a bug in the shim ended this call; containerd's log has the details";
             Err(Error::new(Code::INTERNAL, message))
         });

@@ -143,7 +143,7 @@ pub async fn at_risk(
 /// The paths of the units that systemd realizes together with `own`, the deepest first.
 fn family_of(host: &dyn Host, own: &Cgroup) -> io::Result<Vec<String>> {
     let mut family = Vec::new();
-    for ancestor in std::iter::successors(own.parent(), Cgroup::parent) {
+    for ancestor in own.ancestors() {
         let Some(directory) = ancestor.dir("pids").or(ancestor.dir("memory")) else { continue };
         let units = host.list(&directory)?.into_iter().filter(|entry| {
             entry.is_directory

@@ -80,6 +80,11 @@ impl Cgroup {
         (!at_root).then(|| self.map_paths(|path| path.get(..path.rfind('/').unwrap_or(0).max(1))))
     }
 
+    /// The cgroups above, from the parent to the root.
+    pub fn ancestors(&self) -> Vec<Self> {
+        std::iter::successors(self.parent(), Self::parent).collect()
+    }
+
     /// The cgroup whose paths are these parts of this one's. It is in no hierarchy for whose path
     /// `cut` gives nothing, so no file of that hierarchy can be reached through it.
     pub fn map_paths(&self, cut: impl Fn(&str) -> Option<&str>) -> Self {

@@ -4,6 +4,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use cgward_policy::CgroupVersion;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::Mode;
 use nix::sys::uio::pread;
@@ -23,16 +24,20 @@ pub struct Statistics {
     directories: BTreeMap<usize, OwnedFd>,
     files: BTreeMap<Box<str>, OwnedFd>,
     last_round: Option<Instant>,
+    version: Option<CgroupVersion>,
 }
 
 impl Statistics {
     /// Call it after each round of reads.
     pub fn end_round(&mut self, now: Instant) {
-        if self.last_round.is_none_or(|last| now - last > OFTEN) {
+        let is_rare = self.last_round.is_none_or(|last| now - last > OFTEN);
+        if is_rare {
             self.files.clear();
         }
         // On cgroup v1, systemd can remove a directory and make it again.
-        self.directories.clear();
+        if is_rare || self.version != Some(CgroupVersion::V2) {
+            self.directories.clear();
+        }
         self.last_round = Some(now);
     }
 
@@ -46,6 +51,7 @@ impl Statistics {
         }
         let (controller, _) = name.split_once('.').filter(|_| !name.contains('/'))?;
         let index = cgroup.places.iter().position(|(mount, _)| mount.serves(controller))?;
+        self.version = Some(cgroup.version());
         let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
         let directory = match self.directories.entry(index) {
             Entry::Occupied(known) => known.into_mut(),

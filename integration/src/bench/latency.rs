@@ -3,9 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{
-    SHIMS, Sizes, cpu_milliseconds, interleave, main_pid, milliseconds, table, time_start,
-};
+use super::{SHIMS, Sizes, cpu_milliseconds, interleave, milliseconds, table, time_start};
 use crate::cri::KeptPod;
 use crate::cri::Runtime;
 use crate::task::Bundle;
@@ -22,27 +20,6 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let connection = t.cri.connect()?;
     let parent = t.pod().prepare()?.parent;
     let handlers = SHIMS.map(|shim| shim.handler(sizes.runtime));
-    let lifecycle = |handler: &String| {
-        milliseconds(|| {
-            let pod = KeptPod::run(&connection, handler, &parent)?;
-            pod.run_container()?;
-            pod.remove()
-        })
-    };
-    // The first round loads each program from the disk.
-    interleave(1, &handlers, lifecycle)?;
-    let containerd = main_pid(t, "containerd")?;
-    let daemons = || anyhow::Ok(cpu_milliseconds(t, 1)? + cpu_milliseconds(t, containerd)?);
-    let mut shares = vec![Vec::new(); handlers.len()];
-    let numbered: Vec<_> = handlers.iter().enumerate().collect();
-    let lives = interleave(sizes.samples, &numbered, |&(index, handler)| {
-        let (before, time, after) = (daemons()?, lifecycle(handler)?, daemons()?);
-        shares[index].push(after - before);
-        Ok(time)
-    })?;
-    table::row("Pod lifecycle, ms", Some(0.6), &lives);
-    table::row("Of that, the CPU of containerd and systemd", None, &shares);
-
     let mut pods = Vec::new();
     for handler in &handlers {
         let pod = KeptPod::run(&connection, handler, &parent)?;
@@ -95,20 +72,13 @@ fn measure_floor(t: &Trial, sizes: &Sizes) -> Result<()> {
     };
     let script = r#"cd "$1"; exec bash -ec '
         run() { "$0" --systemd-cgroup "$@" </dev/null >/dev/null 2>&1; }
-        timed() { local began=$EPOCHREALTIME; run "$@"; echo $((${EPOCHREALTIME/./} - ${began/./})); }
-        timed create c; timed start c; timed exec c true
-        run kill c KILL; sleep 0.2; timed delete c' "$2""#;
-    let (mut lives, mut execs) = (Vec::new(), Vec::new());
-    for _ in 0..sizes.samples {
-        let printed = t.sh_with(script, &[&bundle.path, program])?;
-        let times = printed.lines().map(|micros| Ok(micros.parse::<f64>()? / 1000.0));
-        let [create, start, exec, delete] = times.collect::<Result<Vec<_>>>()?[..] else {
-            anyhow::bail!("expected four times, got {printed:?}");
-        };
-        lives.push(create + start + delete);
-        execs.push(exec);
-    }
-    table::row("The floor of a container: bare `create`, `start` and `delete`, ms", None, &[lives]);
-    table::row("The floor of an exec: bare `exec`, ms", None, &[execs]);
+        run run --detach c
+        for ((n = 0; n < $1; n++)); do
+            began=$EPOCHREALTIME; run exec c true; echo $((${EPOCHREALTIME/./} - ${began/./}))
+        done
+        run delete --force c' "$2" "$3""#;
+    let printed = t.sh_with(script, &[&bundle.path, program, &sizes.samples.to_string()])?;
+    let execs = printed.lines().map(|micros| Ok(micros.parse::<f64>()? / 1000.0));
+    table::row("The floor of an exec: bare `exec`, ms", None, &[execs.collect::<Result<_>>()?]);
     Ok(())
 }

@@ -47,6 +47,7 @@ pub fn each<'t>(
 /// The shim of an idle pod of two containers.
 pub struct Resident<'t> {
     trial: &'t Trial,
+    pod: String,
     shim: u32,
 }
 
@@ -63,12 +64,16 @@ impl<'t> Resident<'t> {
     }
 
     /// crun starts ten times faster under emulation, and a shim keeps nothing of the runtime.
-    fn run(t: &'t Trial, connection: &Connection, shim: Subject) -> Result<Self> {
+    pub fn run(t: &'t Trial, connection: &Connection, shim: Subject) -> Result<Self> {
         let parent = t.pod().prepare()?.parent;
         let pod = KeptPod::run(connection, &shim.handler(Runtime::Crun), &parent)?;
         pod.run_container()?;
         pod.run_container()?;
-        Ok(Self { trial: t, shim: t.shim_of(&pod.id)? })
+        Ok(Self { trial: t, shim: t.shim_of(&pod.id)?, pod: pod.id })
+    }
+
+    pub fn remove(&self, connection: &Connection) -> Result<()> {
+        connection.call(async |cri| cri.remove_pod(&self.pod).await)
     }
 
     /// `stat` counts in steps of 10 ms, which is too coarse here.

@@ -1,10 +1,11 @@
-//! cgward against containerd's two shims, the stock one and the one in Rust. The figures of a ratio
-//! come from one boot, and are taken from the three shims in turn.
+//! cgward against containerd's two shims, the stock one and the one in Rust. The shims' figures
+//! come from one boot, and are taken from the three in turn.
 
 mod agent;
 pub mod chart;
 mod checks;
 mod latency;
+mod lifecycle;
 mod memory;
 mod output;
 mod plugin;
@@ -59,15 +60,19 @@ pub struct Sizes {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    Lifecycle,
     Latency,
     Checks,
+    Plugin,
     Output,
     Poll,
     Memory,
+    FullNode,
     Tools,
-    Plugin,
     Publisher,
 }
+
+const CONFIG: &str = "/etc/containerd/config.toml";
 
 /// Ratios are relative to the first.
 const SHIMS: [Subject; 3] = [
@@ -101,27 +106,37 @@ pub fn run(sizes: &Sizes) -> Result<()> {
         sizes.programs.as_deref().map_or_else(|| Product::build(true), Product::in_directory)?;
     let machine = Machine::acquire("the benchmark")?;
     table::begin(SHIMS.map(|shim| shim.name));
-    let sizes_of = |part| if part == Part::Tools { &sizes.containers[..] } else { &[0] };
-    for (part, size) in
-        parts.iter().flat_map(|&part| sizes_of(part).iter().map(move |&it| (part, it)))
-    {
-        // What one part leaves on the node would slow the next.
-        let node = cluster.as_ref().filter(|_| part == Part::Publisher).unwrap_or(&node);
+    let boot = |node: &Ingredients| {
         let guest = machine.fresh(node)?;
         product.install(&guest, node.node)?;
-        let t = Trial::new(guest, node.node, Setup::Cgward, true)?;
+        Trial::new(guest, node.node, Setup::Cgward, true)
+    };
+    let t = boot(&node)?;
+    let defaults = t.read(CONFIG)?;
+    for part in Part::value_variants().iter().filter(|part| parts.contains(part)) {
         match part {
+            Part::Lifecycle => lifecycle::measure(&t, sizes),
             Part::Latency => latency::measure(&t, sizes),
             Part::Checks => checks::measure(&t, sizes),
+            Part::Plugin => plugin::measure(&t, sizes),
             Part::Output => output::measure(&t),
             Part::Poll => poll::measure(&t, sizes),
             Part::Memory => memory::measure(&t, sizes),
-            Part::Tools => tools::measure(&t, sizes, size),
-            Part::Plugin => plugin::measure(&t, sizes),
-            Part::Publisher => publisher::measure(&t),
+            Part::FullNode => lifecycle::measure_on_a_full_node(&t, sizes),
+            Part::Tools | Part::Publisher => break,
         }?;
+        if t.read(CONFIG)? != defaults && *part != Part::FullNode {
+            t.write(CONFIG, &defaults)?;
+            t.sh("systemctl restart containerd")?;
+            t.wait_for_containerd()?;
+        }
     }
-    Ok(())
+    drop(t);
+    // Each of these needs a node of its own.
+    for &size in sizes.containers.iter().filter(|_| parts.contains(&Part::Tools)) {
+        tools::measure(&boot(&node)?, sizes, size)?;
+    }
+    cluster.map_or(Ok(()), |cluster| publisher::measure(&boot(&cluster)?))
 }
 
 /// Takes `count` samples from each subject, in turn, so that drift affects them alike.

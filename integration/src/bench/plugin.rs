@@ -42,5 +42,6 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     table::row("Create and start with the NRI plugin, and without, ms", None, &starts);
     let added = to_control[0].iter().zip(&to_control[1]).map(|(on, off)| 100.0 * (on / off - 1.0));
     table::estimate("What the plugin adds, against the control, %", added.collect(), Some(4.0));
-    Ok(())
+    plugin.stop()?;
+    pod.remove()
 }

@@ -23,7 +23,8 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
         *rate = (*rate - before) / minutes;
     }
     table::row("The shim's CPU for an idle pod, ms in a minute", Some(0.1), &rates);
-    Ok(())
+    let connection = t.cri.connect()?;
+    groups.iter().flatten().try_for_each(|pod| pod.remove(&connection))
 }
 
 /// A node of many pods would take hours to fill while it is polled.

@@ -11,9 +11,11 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(&["containerd-2"])
         .long_on(&["v2", "v2-252"])
         .with_plugin_on(PLUGIN_NODES_V2),
-    Scenario::fault("delegation/busy-ancestor", busy_ancestor)
-        .on(&["containerd-2"])
-        .long_on(&["v2", "v2-252"]),
+    Scenario::fault("delegation/busy-ancestor", busy_ancestor).long_on(&[
+        "containerd-2",
+        "v2",
+        "v2-252",
+    ]),
 ];
 
 fn bare_parents(t: &Trial) -> Result<()> {

@@ -6,14 +6,12 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::fault("driver/slice-parent", slice_parent)
         .on(&["containerd-2"])
         .long_on(&["v2", "v1"]),
-    Scenario::fault("driver/plain-parent", plain_parent)
-        .on(&["containerd-2"])
-        .long_on(&["v2", "v1"]),
+    Scenario::fault("driver/plain-parent", plain_parent).long_on(&["containerd-2", "v2", "v1"]),
     Scenario::fault("driver/refuse", refuse)
         .on(&["containerd-2"])
         .long_on(&["v2", "v1"])
         .with_plugin_on(PLUGIN_NODES),
-    Scenario::regression("driver/audit", audit).on(&["containerd-2"]).long_on(&["v2", "v1"]),
+    Scenario::regression("driver/audit", audit).long_on(&["containerd-2", "v2", "v1"]),
 ];
 
 fn slice_under_cgroupfs(t: &Trial) -> PodBuilder<'_> {

@@ -2,7 +2,8 @@
 //!
 //! Each edit is first made on the text, at positions that the parser gives, and is kept only if the
 //! result parses to what was meant. Where that fails, as it does for inline tables, `toml_edit`
-//! rewrites the document. It keeps comments, but may quote keys differently.
+//! rewrites the document. That is the second choice, since it may quote keys differently and drops
+//! the comments above what it removes.
 
 use std::ops::Range;
 
@@ -246,5 +247,18 @@ fn json(item: &Item) -> Json {
             let children = children.map(|(key, child)| (key.to_owned(), json(child)));
             children.filter(|(_, child)| !child.as_object().is_some_and(Map::is_empty)).collect()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn comments_above_a_removed_table_stay_unlike_in_a_rewrite() {
+        let text = "[theirs]\nx = 1\n# y = 2\n[ours]\nz = 3\n";
+        assert_eq!(remove(text, &["ours"]).unwrap(), "[theirs]\nx = 1\n# y = 2\n");
+        let rewritten = rewrite(text, |all| all.as_table_mut()?.remove("ours").map(drop));
+        assert_eq!(rewritten.unwrap(), "[theirs]\nx = 1\n");
     }
 }

@@ -14,7 +14,6 @@ use crate::root::{Entry, Root, file_name};
 use crate::source::{FileProblem, Origin};
 pub use words::{
     Environment, Variable, expand, is_variable_name, parse_environment, variables, words,
-    words_with_quoting,
 };
 pub use wrapper::names_program;
 

@@ -9,29 +9,20 @@ pub type Environment = BTreeMap<String, String>;
 
 /// Splits at white space, honouring quotes and backslashes.
 pub fn words(text: &str) -> Vec<String> {
-    words_with_quoting(text).into_iter().map(|(word, _)| word).collect()
-}
-
-/// Each word, and whether it has a `$` in quotes.
-pub fn words_with_quoting(text: &str) -> Vec<(String, bool)> {
     let mut words = Vec::new();
-    let mut word: Option<(String, bool)> = None;
+    let mut word: Option<String> = None;
     let mut quote = None;
     let mut characters = text.chars();
     while let Some(character) = characters.next() {
         match (character, quote) {
-            ('\\', _) => word.get_or_insert_default().0.extend(characters.next()),
+            ('\\', _) => word.get_or_insert_default().extend(characters.next()),
             ('"' | '\'', None) => {
                 word.get_or_insert_default();
                 quote = Some(character);
             }
             _ if quote == Some(character) => quote = None,
             (_, None) if character.is_ascii_whitespace() => words.extend(word.take()),
-            _ => {
-                let (text, has_quoted_variable) = word.get_or_insert_default();
-                text.push(character);
-                *has_quoted_variable |= character == '$' && quote.is_some();
-            }
+            _ => word.get_or_insert_default().push(character),
         }
     }
     words.extend(word);

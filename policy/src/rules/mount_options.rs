@@ -4,6 +4,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::CgroupVersion::V2;
 use crate::config::Rule;
@@ -52,8 +53,10 @@ impl SharedMounts {
     /// None in a spec that cannot be read, which the runtime will refuse.
     pub fn in_spec(bytes: &[u8]) -> Self {
         #[derive(Default, Deserialize)]
-        struct Document {
-            mounts: Option<Vec<Mount>>,
+        struct Document<'a> {
+            /// Parsed only for the few containers that share the namespace.
+            #[serde(borrow)]
+            mounts: Option<Vec<&'a RawValue>>,
             linux: Option<Linux>,
         }
         #[derive(Deserialize)]
@@ -68,7 +71,9 @@ impl SharedMounts {
         let Document { mounts, linux } =
             serde_json::from_slice(without_bom(bytes)).unwrap_or_default();
         let namespaces = linux.and_then(|linux| linux.namespaces).unwrap_or_default();
-        Self::new(mounts.unwrap_or_default(), namespaces.iter().map(|it| it.kind.as_str()))
+        let mounts =
+            mounts.into_iter().flatten().filter_map(|it| serde_json::from_str(it.get()).ok());
+        Self::new(mounts, namespaces.iter().map(|it| it.kind.as_str()))
     }
 
     /// The mounts to give the runtime instead. Few containers have any, so the node's options are

@@ -19,7 +19,7 @@ use crate::container::Shared;
 use crate::error::{Context, Result};
 use crate::events::Events;
 use crate::service::Service;
-use crate::{logging, reaper, rpc};
+use crate::{connection, logging, reaper, rpc};
 
 /// How long the shim waits for its answer to `Shutdown` to be sent before it exits.
 const SHUTDOWN_REPLY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -64,7 +64,7 @@ async fn serve(
     let service = Arc::new(Service::new(shared, bundle));
     tokio::spawn(service.clone().clean_up_when_forgotten());
     let mut server = Server::new()
-        .add_listener(listener.try_into().context("listen")?)
+        .add_listener(connection::accept_all(listener).context("listen")?)
         .register_service(rpc::services(&service));
     let mut state_requests = signal(SignalKind::user_defined1()).context("handle SIGUSR1")?;
     server.start().await.context("serve")?;

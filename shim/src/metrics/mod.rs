@@ -77,14 +77,18 @@ impl Files<'_> {
         self.text(name).map(|text| number(text.trim()))
     }
 
-    /// The rows of `rdma.current` or `rdma.max`, as (device, handles, objects).
-    fn rdma(&self, name: &str) -> Vec<(String, u32, u32)> {
-        let text = self.text(name).unwrap_or_default();
-        let rows = text.lines().filter_map(|line| {
+    /// The rows of `rdma.current` and of `rdma.max`, as (device, handles, objects).
+    fn rdma(&self) -> [Vec<(String, u32, u32)>; 2] {
+        let row = |line: &str| {
             let count = |key| u32::try_from(number(setting(line, key))).unwrap_or(u32::MAX);
             Some((line.split_once(' ')?.0.to_owned(), count("hca_handle"), count("hca_object")))
-        });
-        rows.collect()
+        };
+        let rows =
+            |name| Vec::from_iter(self.text(name).unwrap_or_default().lines().filter_map(row));
+        // Both files have a row for each device, and most nodes have none.
+        let current = rows("rdma.current");
+        let limits = if current.is_empty() { Vec::new() } else { rows("rdma.max") };
+        [current, limits]
     }
 }
 

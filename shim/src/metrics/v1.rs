@@ -149,7 +149,7 @@ fn rdma(files: &Files) -> Option<RdmaStat> {
         ..RdmaEntry::default()
     };
     let [current, limit]: [Vec<_>; 2] =
-        ["rdma.current", "rdma.max"].map(|name| files.rdma(name).into_iter().map(entry).collect());
+        files.rdma().map(|rows| rows.into_iter().map(entry).collect());
     files.text("rdma.current").map(|_| RdmaStat { current, limit, ..RdmaStat::default() })
 }
 

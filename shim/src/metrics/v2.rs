@@ -104,8 +104,7 @@ fn rdma(files: &Files) -> RdmaStat {
         hca_objects,
         ..RdmaEntry::default()
     };
-    let [current, limit] =
-        ["rdma.current", "rdma.max"].map(|name| files.rdma(name).into_iter().map(entry).collect());
+    let [current, limit] = files.rdma().map(|rows| rows.into_iter().map(entry).collect());
     RdmaStat { current, limit, ..RdmaStat::default() }
 }
 
@@ -125,6 +124,7 @@ mod tests {
             ("io.pressure", "some avg10=1.50 avg60=0.00 avg300=0.25 total=9\n"),
             ("hugetlb.2MB.current", "2097152\n"),
             ("hugetlb.2MB.events", "max 5\n"),
+            ("rdma.current", "mlx4_0 hca_handle=0 hca_object=0\n"),
             ("rdma.max", "mlx4_0 hca_handle=2 hca_object=max\n"),
         ];
         let metrics = with_files(&contents, read);

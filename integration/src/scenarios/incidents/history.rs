@@ -10,7 +10,7 @@ use crate::trial::wait_for;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("history/reboot", reboot).long_on(&["v2", "v1"]),
-    Scenario::single("history/storm", storm).on(&["containerd-2"]).long_on(&["v1"]),
+    Scenario::single("history/storm", storm).long_on(&["containerd-2", "v1"]),
     Scenario::single("history/thousand-kills", thousand_kills).long_on(&["v2"]),
     Scenario::single("history/bad-disk", bad_disk).long_on(&["v2"]),
 ];

@@ -9,7 +9,7 @@ use super::workload::{Site, Wish, Workload};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("why/thrashing", thrashing).on(&["v2"]).long_on(&["v1", "v2-247"]),
+    Scenario::single("why/thrashing", thrashing).long_on(&["v2", "v1", "v2-247"]),
     Scenario::single("why/swapping", swapping).long_on(&["v2"]),
     Scenario::single("why/bursts", bursts).long_on(&["v2", "v1"]),
     Scenario::single("why/starved", starved).long_on(&["v2"]),

@@ -10,7 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::regression("why/oom", oom)
         .on(&["containerd-2"])
         .long_on(&["v2", "v1", "cluster", "v2-247", "forky"]),
-    Scenario::regression("why/throttling", throttling).on(&["v1"]).long_on(&["v2", "cluster"]),
+    Scenario::regression("why/throttling", throttling).long_on(&["v1", "v2", "cluster"]),
     Scenario::regression("why/pids-and-stalls", pids_and_stalls).long_on(&["v2", "v1", "cluster"]),
     Scenario::regression("why/huge-pages", huge_pages).long_on(&["v2", "v1", "cluster"]),
     Scenario::single("why/refused", refused).long_on(&["v2"]),

@@ -23,7 +23,6 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::single("drift/healthy-node", healthy_node).long_on(&["v2", "containerd-2"]),
     Scenario::single("drift/managers-default", managers_default).long_on(&["forky"]),
     Scenario::single("drift/placement", placement).long_on(&["v2", "v1"]),
-    Scenario::single("drift/fix-keeps-memory-in-use", fix_keeps_memory_in_use).long_on(&["v2"]),
 ];
 
 /// By container id.
@@ -250,29 +249,5 @@ fn placement(t: &Trial) -> Result<()> {
         text.contains("AFTER RELOAD") && text.contains(&format!("lab/{}/resized", pod.name)),
         "the table is:\n{text}"
     );
-    Ok(())
-}
-
-/// The container has grown past its limit, which someone raised by hand.
-fn fix_keeps_memory_in_use(t: &Trial) -> Result<()> {
-    let pod = t.pod().shim(Shim::Stock).run()?;
-    let app = pod
-        .container()
-        .memory(32 * MIB)
-        .sh("until [ -e /tmp/go ]; do sleep 0.2; done; dd if=/dev/zero bs=60M | sleep 1d")
-        .run()?;
-    let cgroup = app.cgroup()?;
-    cgroup.write("memory.max", &(200 * MIB).to_string())?;
-    t.write(&format!("/proc/{}/root/tmp/go", app.pid()?), "")?;
-    wait_until("it uses 60 MiB", || Ok(cgroup.read("memory.current")?.parse::<i64>()? > 60 * MIB))?;
-    let report = t.cgward(&format!("fix --container {}", app.id))?;
-    ensure!(
-        report.findings().iter().any(|finding| finding["id"] == "memory-shrink"),
-        "fix said {}",
-        report.json
-    );
-    pod.shake()?;
-    ensure_eq("the limit", cgroup.memory()?, 200 * MIB)?;
-    ensure!(cgroup.read("memory.events")?.contains("oom_kill 0"), "a process was killed");
     Ok(())
 }

@@ -71,10 +71,15 @@ fn resized(t: &Trial) -> Result<()> {
     Ok(())
 }
 
-/// The remedy for a withheld controller takes a reload.
+/// `fix` meets it twice: by its name, and in the reload that a withheld controller's remedy takes.
 fn reloaded(t: &Trial) -> Result<()> {
     let pod = t.pod().shim(Shim::Stock).run()?;
     let (app, cgroup, _) = raised(&pod)?;
+    let report = t.cgward(&format!("fix --container {}", app.id))?;
+    let is_postponed = report.findings().iter().any(|finding| finding["id"] == "memory-shrink");
+    ensure!(is_postponed, "fix says {}", report.json);
+    pod.shake()?;
+    ensure_eq("the limit after fix", cgroup.memory()?, RAISED)?;
     t.write(
         "/etc/systemd/system/kubepods.slice.d/veto.conf",
         "[Slice]\nDisableControllers=cpuset\n",

@@ -4,7 +4,7 @@ use super::{fix, limited};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("repair/audit", audit).on(&["containerd-2"]),
+    Scenario::single("repair/audit", audit).long_on(&["containerd-2"]),
     Scenario::single("repair/misspelt-key", misspelt_key).long_on(&["v2"]),
 ];
 

@@ -4,7 +4,7 @@ use super::{fix, set_pod_quotas};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("repair/small-quotas", small_quotas).on(&["v1"]),
+    Scenario::single("repair/small-quotas", small_quotas).long_on(&["v1"]),
     Scenario::single("repair/smallest-quotas-at-create", smallest_at_create).long_on(&["v1"]),
 ];
 

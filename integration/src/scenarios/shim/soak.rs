@@ -4,7 +4,7 @@ use super::status_of;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::single("soak/one-pod", one_pod).on(&["v2"]),
+    Scenario::single("soak/one-pod", one_pod).long_on(&["v2"]),
     Scenario::single("soak/many-pods", many_pods).long_on(&["v2"]),
 ];
 

@@ -1,0 +1,68 @@
+//! Remembers which slices and scopes a directory of units has files for.
+//!
+//! Each start looks for some hundred such files, of which a node has next to none. A name cannot
+//! appear in a directory without changing its ctime, so one `stat` stands in for all those lookups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use crate::files::{Files, LiveFiles};
+
+/// A ctime is as coarse as a second on some file systems, so two changes can share one.
+const SETTLED: Duration = Duration::from_secs(2);
+
+pub type Names = Arc<BTreeSet<String>>;
+
+/// Whether a listing would have this name. The others would only take memory in every shim.
+pub(crate) fn is_listed(name: &str) -> bool {
+    let unit = name.strip_suffix(".d").unwrap_or(name);
+    unit.ends_with("slice") || unit.ends_with("scope")
+}
+
+/// `None` if the directory cannot be read, or has only just changed.
+pub(crate) fn in_directory(directory: &Path, now: SystemTime) -> Option<Names> {
+    type ByInode = BTreeMap<(u64, u64), (Duration, Names)>;
+    static KNOWN: Mutex<ByInode> = Mutex::new(BTreeMap::new());
+    let found = fs::metadata(directory).ok()?;
+    let inode = (found.dev(), found.ino());
+    let changed =
+        Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec().try_into().ok()?);
+    if let Some((_, names)) = KNOWN.lock().ok()?.get(&inode).filter(|known| known.0 == changed) {
+        return Some(names.clone());
+    }
+    if now.duration_since(SystemTime::UNIX_EPOCH).ok()?.saturating_sub(changed) < SETTLED {
+        return None;
+    }
+    let names = LiveFiles.list(directory).ok()?.into_iter().map(|entry| entry.name);
+    let names = Names::new(names.filter(|name| is_listed(name)).collect());
+    KNOWN.lock().ok()?.insert(inode, (changed, names.clone()));
+    Some(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_is_kept_only_while_its_directory_stays_as_it_is() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, began) = (directory.path(), SystemTime::now());
+        for name in ["a.slice", "a-.scope.d", "scope.d", "a.service", "slice.target"] {
+            fs::create_dir(path.join(name)).unwrap();
+        }
+        assert_eq!(in_directory(path, began), None);
+        let names = in_directory(path, SystemTime::now() + SETTLED).unwrap();
+        assert_eq!(Vec::from_iter(&*names), ["a-.scope.d", "a.slice", "scope.d"]);
+        assert!(Arc::ptr_eq(&names, &in_directory(path, began).unwrap()));
+
+        // The kernel's clock for files advances only with its tick.
+        std::thread::sleep(Duration::from_millis(20));
+        fs::create_dir(path.join("slice.d")).unwrap();
+        assert_eq!(in_directory(path, began), None);
+        assert!(in_directory(path, SystemTime::now() + SETTLED).unwrap().contains("slice.d"));
+    }
+}
