@@ -21,9 +21,9 @@ pub trait Files: Sync {
     /// The device and inode numbers of a file or directory, after following links.
     fn inode(&self, path: &Path) -> io::Result<(u64, u64)>;
 
-    /// The slices, scopes and their drop-in directories in a directory, if that is cheap to tell.
-    fn unit_names(&self, _directory: &Path) -> Option<Names> {
-        None
+    /// The slices, scopes and their drop-in directories in a directory. `None` if it cannot be read.
+    fn unit_names(&self, directory: &Path) -> Option<Names> {
+        self.list(directory).ok().map(unit_names::among)
     }
 }
 

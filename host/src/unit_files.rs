@@ -200,8 +200,6 @@ mod tests {
     use cgward_policy::unit::Setting;
 
     use super::*;
-    use crate::files::Entry;
-    use crate::unit_names::Names;
 
     fn load(files: &[(&str, &str)]) -> Unit {
         let root = tempfile::tempdir().unwrap();
@@ -225,30 +223,7 @@ mod tests {
         let files = || UnitFiles::under(&LiveFiles, root.path());
         let unit = files().load("a-b-c.scope").unwrap();
         assert_eq!(files().listed_once().load("a-b-c.scope").unwrap(), unit);
-        assert_eq!(UnitFiles::under(&Settled, root.path()).load("a-b-c.scope").unwrap(), unit);
         unit
-    }
-
-    /// This machine's files, as if they had been written long ago.
-    struct Settled;
-
-    impl Files for Settled {
-        fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-            LiveFiles.read(path, limit)
-        }
-
-        fn list(&self, directory: &Path) -> io::Result<Vec<Entry>> {
-            LiveFiles.list(directory)
-        }
-
-        fn inode(&self, path: &Path) -> io::Result<(u64, u64)> {
-            LiveFiles.inode(path)
-        }
-
-        fn unit_names(&self, directory: &Path) -> Option<Names> {
-            let names = self.list(directory).unwrap().into_iter().map(|entry| entry.name);
-            Some(Names::new(names.filter(|name| is_listed(name)).collect()))
-        }
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use crate::files::{Files, LiveFiles};
+use crate::files::{Entry, Files, LiveFiles};
 
 /// A ctime is as coarse as a second on some file systems, so two changes can share one.
 const SETTLED: Duration = Duration::from_secs(2);
@@ -23,7 +23,11 @@ pub(crate) fn is_listed(name: &str) -> bool {
     unit.ends_with("slice") || unit.ends_with("scope")
 }
 
-/// `None` if the directory cannot be read, or has only just changed.
+pub(crate) fn among(entries: Vec<Entry>) -> Names {
+    Names::new(entries.into_iter().map(|entry| entry.name).filter(|name| is_listed(name)).collect())
+}
+
+/// `None` if the directory cannot be read.
 pub(crate) fn in_directory(directory: &Path, now: SystemTime) -> Option<Names> {
     type ByInode = BTreeMap<(u64, u64), (Duration, Names)>;
     static KNOWN: Mutex<ByInode> = Mutex::new(BTreeMap::new());
@@ -34,12 +38,10 @@ pub(crate) fn in_directory(directory: &Path, now: SystemTime) -> Option<Names> {
     if let Some((_, names)) = KNOWN.lock().ok()?.get(&inode).filter(|known| known.0 == changed) {
         return Some(names.clone());
     }
-    if now.duration_since(SystemTime::UNIX_EPOCH).ok()?.saturating_sub(changed) < SETTLED {
-        return None;
+    let names = among(LiveFiles.list(directory).ok()?);
+    if now.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|now| now >= changed + SETTLED) {
+        KNOWN.lock().ok()?.insert(inode, (changed, names.clone()));
     }
-    let names = LiveFiles.list(directory).ok()?.into_iter().map(|entry| entry.name);
-    let names = Names::new(names.filter(|name| is_listed(name)).collect());
-    KNOWN.lock().ok()?.insert(inode, (changed, names.clone()));
     Some(names)
 }
 
@@ -54,15 +56,14 @@ mod tests {
         for name in ["a.slice", "a-.scope.d", "scope.d", "a.service", "slice.target"] {
             fs::create_dir(path.join(name)).unwrap();
         }
-        assert_eq!(in_directory(path, began), None);
-        let names = in_directory(path, SystemTime::now() + SETTLED).unwrap();
+        let [fresh, names, again] =
+            [began, SystemTime::now() + SETTLED, began].map(|now| in_directory(path, now).unwrap());
         assert_eq!(Vec::from_iter(&*names), ["a-.scope.d", "a.slice", "scope.d"]);
-        assert!(Arc::ptr_eq(&names, &in_directory(path, began).unwrap()));
+        assert!(!Arc::ptr_eq(&names, &fresh) && Arc::ptr_eq(&names, &again));
 
         // The kernel's clock for files advances only with its tick.
         std::thread::sleep(Duration::from_millis(20));
         fs::create_dir(path.join("slice.d")).unwrap();
-        assert_eq!(in_directory(path, began), None);
-        assert!(in_directory(path, SystemTime::now() + SETTLED).unwrap().contains("slice.d"));
+        assert!(in_directory(path, began).unwrap().contains("slice.d"));
     }
 }

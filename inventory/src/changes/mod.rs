@@ -75,6 +75,7 @@ pub struct Changes {
     passed_down: BTreeMap<PathBuf, String>,
     unit_directories: BTreeSet<PathBuf>,
     configuration: Accesses,
+    configuration_directories: BTreeSet<PathBuf>,
     /// No event is read before then.
     quiet_until: Instant,
     /// The node's count of OOM kills, when a cgroup last announced new counts.
@@ -96,6 +97,7 @@ impl Changes {
             passed_down,
             unit_directories,
             configuration,
+            configuration_directories: BTreeSet::new(),
             quiet_until: host.now(),
             kills: kernel_log::kills_since_boot(),
             exits: Vec::new(),
@@ -125,8 +127,15 @@ impl Changes {
             (is_units || !NOT_CONFIGURATION.iter().any(|top| path.starts_with(top)))
                 && !path.iter().any(|name| name == BUNDLES)
         });
+        let directories = accesses.iter().flat_map(|(path, access)| {
+            path.parent().into_iter().chain(access.is_listed.then_some(path.as_path()))
+        });
+        self.configuration_directories = directories.map(Path::to_owned).collect();
         self.configuration = accesses;
-        self.synchronize()
+        let has_new_ones = self.synchronize();
+        // Most do not exist, and trying those again would slow the look at each new container.
+        self.configuration_directories.retain(|it| !self.watches.has_passed_over(it));
+        has_new_ones
     }
 
     /// Watches these cgroups, those above them, and the unit files that may apply to them. Call it
@@ -147,9 +156,9 @@ impl Changes {
             .retain(|file, _| file.parent().is_some_and(|it| self.cgroups.contains_key(it)));
         self.unit_directories.clear();
         for top in administrators_directories() {
-            let entries = self.host.list(&top).unwrap_or_default().into_iter();
-            let drop_ins = entries.filter(|it| it.is_directory && is_of_a_scope_or_slice(&it.name));
-            self.unit_directories.extend(drop_ins.map(|it| top.join(it.name)));
+            let names = self.host.unit_names(&top).unwrap_or_default();
+            let drop_ins = names.iter().filter(|name| name.ends_with(".d"));
+            self.unit_directories.extend(drop_ins.map(|name| top.join(name)));
             self.unit_directories.insert(top);
         }
         self.synchronize();
@@ -161,9 +170,7 @@ impl Changes {
     }
 
     fn synchronize(&mut self) -> bool {
-        let of_configuration = self.configuration.iter().flat_map(|(path, access)| {
-            path.parent().into_iter().chain(access.is_listed.then_some(path.as_path()))
-        });
+        let of_configuration = self.configuration_directories.iter().map(PathBuf::as_path);
         let others = self.cgroups.keys().chain(&self.unit_directories).map(PathBuf::as_path);
         let fixed = [SYSTEMD, RUNNING_UNITS, CONTAINERS].map(Path::new);
         self.watches.keep_only(of_configuration.chain(others).chain(fixed).collect())
@@ -357,5 +364,17 @@ mod tests {
         }
         fs::write(path("conf.d/a.toml"), "").unwrap();
         assert_eq!(changes.next().await, [Change::Configuration]);
+    }
+
+    #[tokio::test]
+    async fn a_new_directory_of_configuration_is_news_even_after_a_look_at_the_cgroups() {
+        let top = tempfile::tempdir().unwrap();
+        let directory = top.path().canonicalize().unwrap().join("etc");
+        let (root, mut changes) = (Root::live().recording(), watching(top.path()));
+        root.read(directory.join("config.toml")).unwrap();
+        changes.watch_configuration(root.accesses());
+        fs::create_dir(&directory).unwrap();
+        changes.watch_cgroups([Mounts::unified(top.path()).cgroup("/pod/app")].into_iter());
+        assert!(changes.watch_configuration(root.accesses()));
     }
 }

@@ -49,6 +49,11 @@ impl Watches {
         self.has_lost_one && self.watcher.is_ok()
     }
 
+    /// Whether it works, and yet does not watch this directory.
+    pub fn has_passed_over(&self, directory: &Path) -> bool {
+        self.watcher.is_ok() && !self.watched.contains(directory)
+    }
+
     /// Watches those of the directories that exist, and no other. Says whether one is new.
     pub fn keep_only(&mut self, directories: BTreeSet<&Path>) -> bool {
         let Ok(watcher) = self.watcher.clone() else { return false };
