@@ -126,7 +126,7 @@ pub fn run(sizes: &Sizes) -> Result<()> {
             Part::Tools | Part::Publisher => break,
         }?;
         if t.read(CONFIG)? != defaults && *part != Part::FullNode {
-            t.write(CONFIG, &defaults)?;
+            t.write(CONFIG, format!("{defaults}\n"))?;
             t.sh("systemctl restart containerd")?;
             t.wait_for_containerd()?;
         }

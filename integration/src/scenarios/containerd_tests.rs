@@ -16,15 +16,19 @@ const NODES: &[&str] = &["containerd-2.4", "containerd-2.0"];
 
 struct Suite {
     command: &'static str,
-    /// Patterns for the start of a test's name, after `Test`. docs/compatibility.md gives the causes.
+    /// Patterns for the start of a test's name, after `Test`.
     left_out: &'static [&'static str],
 }
 
 const CLIENT: Suite = Suite {
     command: "./client.test -test.root",
     left_out: &[
+        // They test containerd's stores, and most need a public registry.
         "ContentClient|Convert|Export|Image|Import|Lease|Migration|Pull|Snapshotter|Transfer",
-        "ContainerExecLargeOutputWithTTY|IDMappedOverlay",
+        // It takes over five minutes under emulation.
+        "ContainerExecLargeOutputWithTTY",
+        // It fails under the stock shim too, on the stand-in image.
+        "IDMappedOverlay",
     ],
 };
 
@@ -32,9 +36,18 @@ const CRI: Suite = Suite {
     // One test needs the shim's absolute path, through a flag that the suite of 2.0 lacks.
     command: r#"./cri.test -image-list images.toml $(./cri.test -h 2>&1 | grep -q build-dir && echo "-build-dir=$PWD")"#,
     left_out: &[
+        // They test images.
         "CRIImagePull|ContainerdImage|ContainerdSandboxImage|Image",
-        "Upgrade|Issue10467|Issue10244|Issue10598|Reload100Pods",
+        // They download earlier releases of containerd.
+        "Upgrade|Issue10467",
+        // They need a loopback helper and an nginx image.
+        "Issue10244|Issue10598",
+        // It starts 100 pods, as `soak/many-pods` does.
+        "Reload100Pods",
+        // They need the contents of images that have no stand-in.
         "VolumeCopyUp|VolumeOwnership|UsernsVolumeCopyUp|ContainerConsumedStats",
+        // They need containerd's failpoint shim, which is built from the stock one, and its failpoint
+        // CNI plugin.
         "RunPodSandboxWith(SetupCNI|Shim)|RunPodSandboxAndTeardown|SandboxStopWithNilCNI",
         "PodSandboxController|Issue7496_ShouldRetry|ContainerdRestartSandboxRecover",
     ],

@@ -114,13 +114,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_manual_has_a_section_for_each_check_and_no_other() {
-        let manual = include_str!("../../../docs/doctor.md");
-        let sections: Vec<&str> = manual.split("\n### `").skip(1).collect();
-        let ids: Vec<&str> = sections.iter().filter_map(|text| text.split('`').next()).collect();
-        assert_eq!(ids, CHECKS.iter().map(|check| check.id).collect::<Vec<_>>());
-        for (id, text) in ids.iter().zip(&sections) {
-            assert!(text.contains("Cause") && text.contains("Remedy"), "{id}");
-        }
+    fn the_manual_lists_each_check_and_says_which_have_a_remedy() {
+        let rows = include_str!("../../../docs/doctor.md").lines();
+        let rows = rows.filter_map(|row| row.strip_prefix("| `")?.split_once('`'));
+        let listed = Vec::from_iter(rows.map(|(id, cells)| (id, !cells.ends_with("| |"))));
+        let has_remedy = |id| crate::remedies::for_check(id).is_some();
+        assert_eq!(listed, Vec::from_iter(CHECKS.iter().map(|it| (it.id, has_remedy(it.id)))));
     }
 }

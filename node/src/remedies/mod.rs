@@ -31,16 +31,3 @@ pub fn for_check(id: &str) -> Option<Remedy> {
         _ => None,
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_manual_says_which_checks_have_a_remedy() {
-        let sections = include_str!("../../../docs/doctor.md").split("\n### `").skip(1);
-        for (id, text) in sections.map(|section| section.split_once('`').unwrap()) {
-            assert_eq!(text.contains("**`fix`**"), for_check(id).is_some(), "{id}");
-        }
-    }
-}
