@@ -129,6 +129,6 @@ pub trait Watcher: Send + Sync {
     fn unwatch(&self, path: &Path);
 
     /// Waits for files that have changed since the last call, and returns them. If the kernel has
-    /// dropped any change, it returns every watched path.
+    /// dropped any change, it returns every watched path. Only one task may wait at a time.
     async fn changed(&self) -> io::Result<Vec<PathBuf>>;
 }

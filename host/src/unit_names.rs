@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -16,6 +16,8 @@ use crate::files::{Entry, Files, LiveFiles};
 const SETTLED: Duration = Duration::from_secs(2);
 
 pub type Names = Arc<BTreeSet<String>>;
+/// A directory's device, inode and ctime.
+type Version = (u64, u64, Duration);
 
 /// Whether a listing would have this name. The others would only take memory in every shim.
 pub(crate) fn is_listed(name: &str) -> bool {
@@ -29,18 +31,17 @@ pub(crate) fn among(entries: Vec<Entry>) -> Names {
 
 /// `None` if the directory cannot be read.
 pub(crate) fn in_directory(directory: &Path, now: SystemTime) -> Option<Names> {
-    type ByInode = BTreeMap<(u64, u64), (Duration, Names)>;
-    static KNOWN: Mutex<ByInode> = Mutex::new(BTreeMap::new());
+    static KNOWN: Mutex<BTreeMap<PathBuf, (Version, Names)>> = Mutex::new(BTreeMap::new());
     let found = fs::metadata(directory).ok()?;
-    let inode = (found.dev(), found.ino());
     let changed =
         Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec().try_into().ok()?);
-    if let Some((_, names)) = KNOWN.lock().ok()?.get(&inode).filter(|known| known.0 == changed) {
+    let version = (found.dev(), found.ino(), changed);
+    if let Some((_, names)) = KNOWN.lock().ok()?.get(directory).filter(|it| it.0 == version) {
         return Some(names.clone());
     }
     let names = among(LiveFiles.list(directory).ok()?);
     if now.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|now| now >= changed + SETTLED) {
-        KNOWN.lock().ok()?.insert(inode, (changed, names.clone()));
+        KNOWN.lock().ok()?.insert(directory.into(), (version, names.clone()));
     }
     Some(names)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -24,8 +24,6 @@ const READS_OF_A_FULL_QUEUE: usize = 256;
 
 pub(crate) struct InotifyWatcher {
     inotify: Inotify,
-    /// A copy of the same descriptor, registered with the async runtime.
-    readiness: AsyncFd<OwnedFd>,
     watches: Mutex<Watches>,
 }
 
@@ -38,10 +36,7 @@ struct Watches {
 impl InotifyWatcher {
     pub fn new() -> io::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-        let copy = inotify.as_fd().try_clone_to_owned()?;
-        // SAFETY: `copy` owns its descriptor, and nothing here replaces it.
-        let readiness = unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?;
-        Ok(Self { inotify, readiness, watches: Mutex::default() })
+        Ok(Self { inotify, watches: Mutex::default() })
     }
 
     fn watches(&self) -> MutexGuard<'_, Watches> {
@@ -73,8 +68,12 @@ impl Watcher for InotifyWatcher {
     }
 
     async fn changed(&self) -> io::Result<Vec<PathBuf>> {
+        // Registered only for this wait: otherwise each event would wake the thread, wanted or not.
+        // SAFETY: `self` keeps the descriptor open for as long as it is borrowed.
+        let readiness =
+            unsafe { AsyncFd::register_with_interest(self.inotify.as_fd(), Interest::READABLE) }?;
         let read = |_: &_| Ok(self.inotify.read_events()?);
-        let mut events = self.readiness.async_io(Interest::READABLE, read).await?;
+        let mut events = readiness.async_io(Interest::READABLE, read).await?;
         let more = std::iter::from_fn(|| self.inotify.read_events().ok());
         events.extend(more.take(READS_OF_A_FULL_QUEUE).flatten());
         let watches = self.watches();
@@ -107,5 +106,29 @@ mod tests {
         let mut changed = watcher.changed().await.unwrap();
         changed.dedup();
         assert_eq!(changed, paths[2..]);
+    }
+
+    #[tokio::test]
+    async fn writes_between_two_waits_wake_nobody_and_are_not_lost() {
+        let (directory, watcher) = (tempfile::tempdir().unwrap(), InotifyWatcher::new().unwrap());
+        watcher.watch(directory.path()).unwrap();
+        let path = |number: u32| directory.path().join(number.to_string());
+        std::fs::write(path(0), "").unwrap();
+        watcher.changed().await.unwrap();
+
+        let sleeps = || tokio::runtime::Handle::current().metrics().worker_park_count(0);
+        let (before, paths) = (sleeps(), Vec::from_iter((1..=20).map(path)));
+        let to_write = paths.clone();
+        let writing = tokio::task::spawn_blocking(move || {
+            for path in to_write {
+                std::fs::write(path, "").unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        writing.await.unwrap();
+        assert!(sleeps() - before <= 2, "it went to sleep {} times", sleeps() - before);
+        let mut changed = watcher.changed().await.unwrap();
+        changed.dedup();
+        assert_eq!(changed, paths);
     }
 }

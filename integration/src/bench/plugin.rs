@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{Sizes, interleave, milliseconds, table, time_start};
 use crate::cri::KeptPod;
 use crate::plugin::{PATIENT, Plugin};
-use crate::trial::Trial;
+use crate::trial::{Trial, wait_until};
 
 /// Starts after each time that the plugin is started or stopped.
 const IN_A_ROW: usize = 6;
@@ -24,7 +24,11 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let mut starts = [Vec::new(), Vec::new()];
     let to_control = interleave(sizes.samples, &[true, false], |&is_on| {
         if is_on {
-            plugin.start("--nri-enforce")?
+            plugin.start("--nri-enforce")?;
+            // An agent examines the whole node when it starts, which is no part of a container's start.
+            wait_until("the agent has scanned the node", || {
+                Ok(plugin.metric("cgward_last_scan_timestamp_seconds")?.is_some_and(|at| at > 0.0))
+            })?
         } else {
             plugin.stop()?
         }
