@@ -8,7 +8,8 @@ use cgward_inventory::monitor::Pass;
 
 /// A resize or a repair writes several files, which one look should cover.
 const AFTER_A_WRITE: Duration = Duration::from_millis(200);
-/// CRI knows of a start a moment after containerd has announced it, and pods start in groups.
+/// CRI knows of a start a moment after containerd has announced it. The look then has containerd
+/// list every pod, so such looks are also this far apart, however many containers start.
 const AFTER_A_START: Duration = Duration::from_secs(2);
 /// The kernel has logged a kill by then, and the pod's cgroup, which counts it, is still there.
 const AFTER_A_KILL: Duration = Duration::from_secs(1);
@@ -38,6 +39,8 @@ pub struct Schedule {
     /// How many of the next scans run `doctor`.
     examinations: u8,
     last_overflow: Option<Instant>,
+    /// When the latest start or end of a task is due, or was.
+    tasks_due: Instant,
     /// No change is looked at before the first, and no scan is brought forward before the second.
     rest: (Instant, Instant),
     /// How soon a scan that did not reach the containers is repeated.
@@ -54,6 +57,7 @@ impl Schedule {
             next_pass: Pass::Scan,
             examinations: 0,
             last_overflow: None,
+            tasks_due: now,
             rest: (now, now),
             retry: AFTER_A_RELOAD,
         }
@@ -65,7 +69,12 @@ impl Schedule {
             && self.last_overflow.replace(now).is_some_and(|last| now < last + self.interval);
         let delay = match change {
             Change::Cgroup(_) | Change::Ancestor(_) | Change::UnitFiles(_) => Some(AFTER_A_WRITE),
-            Change::Task(_) => Some(AFTER_A_START),
+            Change::Task(_) => {
+                if self.tasks_due < now + AFTER_A_START && !self.pending.contains_key(&change) {
+                    self.tasks_due = self.tasks_due.max(now) + AFTER_A_START;
+                }
+                Some(self.tasks_due.saturating_duration_since(now))
+            }
             Change::OomKill => Some(AFTER_A_KILL),
             Change::Plan(_) | Change::Service | Change::Refusal(_) => None,
             Change::Configuration | Change::Reload | Change::Gap | Change::Overflow => {
@@ -206,6 +215,17 @@ mod tests {
         let brief = works.map(|work| (work.pass, work.changes.len(), work.examines_node));
         let scan = |examines_node| (Pass::Scan, 0, examines_node);
         assert_eq!(brief, [scan(true), (Pass::Changes, 1, false), scan(true), scan(false)]);
+    }
+
+    #[test]
+    fn starts_that_follow_each_other_share_their_looks() {
+        let (mut schedule, start) = after_the_first_scan(Duration::ZERO);
+        for number in 0..4 {
+            schedule.note(Change::Task(number.to_string()), start + number * SECOND / 2);
+        }
+        let looks = [(); 2].map(|()| step(&mut schedule, true, Duration::ZERO));
+        let brief = looks.map(|(now, work)| ((now - start).as_secs(), work.changes.len()));
+        assert_eq!(brief, [(2, 1), (4, 3)]);
     }
 
     #[test]

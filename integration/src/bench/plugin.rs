@@ -1,37 +1,56 @@
 //! What the NRI plugin adds to a container's create and start under the stock shim.
 //!
-//! Starting or stopping the plugin takes seconds, in which a shared host's speed can change by more
+//! Starting or stopping the agent takes seconds, in which a shared host's speed can change by more
 //! than the plugin adds. So each start is compared with a control that runs straight after it.
 
 use anyhow::Result;
 
 use super::{Sizes, interleave, milliseconds, table, time_start};
 use crate::cri::KeptPod;
-use crate::plugin::{PATIENT, Plugin};
+use crate::plugin::{PATIENT, Plugin, set_up_agent, switch_nri_on};
 use crate::trial::{Trial, wait_until};
 
-/// Starts after each time that the plugin is started or stopped.
+/// Starts after each time that the agent is started or stopped.
 const IN_A_ROW: usize = 6;
 /// Like a start, it mostly loads Go programs. The plugin has no part in it.
 const CONTROL: &str = "runc --version; runc --version; runc --version";
 
+/// No start waits for the rest of the agent, which looks at each new container and records each
+/// that is killed. But the emulated CPUs share a thread, so that work slows the next start too.
+#[derive(Clone, Copy)]
+enum Agent {
+    WithPlugin,
+    WithoutPlugin,
+    Stopped,
+}
+
+impl Agent {
+    fn bring_about(self, t: &Trial) -> Result<()> {
+        let plugin = Plugin(t);
+        match self {
+            Self::WithPlugin => plugin.start("--nri-enforce")?,
+            Self::WithoutPlugin => {
+                set_up_agent(t, "--listen 127.0.0.1:9643")?;
+                t.sh("systemctl restart cgward-agent")?;
+            }
+            Self::Stopped => return plugin.stop(),
+        }
+        // An agent examines the whole node when it starts, which is no part of a container's start.
+        wait_until("the agent has scanned the node", || {
+            Ok(plugin.metric("cgward_last_scan_timestamp_seconds")?.is_some_and(|at| at > 0.0))
+        })
+    }
+}
+
 pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
-    let plugin = Plugin(t);
-    plugin.set_up(PATIENT)?;
+    switch_nri_on(t, PATIENT)?;
     let connection = t.cri.connect()?;
     let handler = format!("stock-systemd-{}", sizes.runtime);
     let pod = KeptPod::run(&connection, &handler, &t.pod().prepare()?.parent)?;
-    let mut starts = [Vec::new(), Vec::new()];
-    let to_control = interleave(sizes.samples, &[true, false], |&is_on| {
-        if is_on {
-            plugin.start("--nri-enforce")?;
-            // An agent examines the whole node when it starts, which is no part of a container's start.
-            wait_until("the agent has scanned the node", || {
-                Ok(plugin.metric("cgward_last_scan_timestamp_seconds")?.is_some_and(|at| at > 0.0))
-            })?
-        } else {
-            plugin.stop()?
-        }
+    let agents = [Agent::WithPlugin, Agent::WithoutPlugin, Agent::Stopped];
+    let mut starts = agents.map(|_| Vec::new());
+    let to_control = interleave(sizes.samples, &agents, |&agent| {
+        agent.bring_about(t)?;
         // The first shares the node with the plugin's adoption of the pod, or with its end.
         time_start(&connection, &pod, || Ok(()))?;
         let (mut total, mut controls) = (0.0, 0.0);
@@ -40,12 +59,18 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
                 milliseconds(|| t.sh(CONTROL).map(drop)).map(|time| controls += time)
             })?;
         }
-        starts[usize::from(!is_on)].push(total / IN_A_ROW as f64);
+        starts[agent as usize].push(total / IN_A_ROW as f64);
         Ok(total / controls)
     })?;
-    table::row("Create and start with the NRI plugin, and without, ms", None, &starts);
-    let added = to_control[0].iter().zip(&to_control[1]).map(|(on, off)| 100.0 * (on / off - 1.0));
-    table::estimate("What the plugin adds, against the control, %", added.collect(), Some(4.0));
-    plugin.stop()?;
+    table::row("Create and start with the plugin, the agent alone, and neither, ms", None, &starts);
+    for (measure, without) in [
+        ("What the plugin adds to the agent alone, %", Agent::WithoutPlugin),
+        ("What both add, %", Agent::Stopped),
+    ] {
+        let pairs = to_control[0].iter().zip(&to_control[without as usize]);
+        let added = pairs.map(|(with, without)| 100.0 * (with / without - 1.0));
+        table::estimate(measure, added.collect(), Some(4.0));
+    }
+    Agent::Stopped.bring_about(t)?;
     pod.remove()
 }
