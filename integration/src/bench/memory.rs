@@ -22,16 +22,15 @@ pub fn measure(t: &Trial, sizes: &Sizes) -> Result<()> {
     let groups = Resident::run_groups(t, sizes.pods)?;
     poll::switch_on(t)?;
     sleep(Duration::from_secs(sizes.polled));
-    let of_files = |pod: &Resident| Ok(pod.open_cgroup_files()? * of_a_file);
-    let in_all = each(&groups, |pod| Ok(pod.field("smaps_rollup", "Pss")? + of_files(pod)?))?;
+    // A shim closes its files when containerd falls behind, so each is counted only once.
+    let of_files = each(&groups, |pod| Ok(pod.open_cgroup_files()? * of_a_file))?;
+    let mut in_all = each(&groups, |pod| pod.field("smaps_rollup", "Pss"))?;
+    in_all.iter_mut().flatten().zip(of_files.iter().flatten()).for_each(|(sum, it)| *sum += it);
     let measure = format!("Memory per pod, of {} pods, after {} s, KiB", sizes.pods, sizes.polled);
     table::row(&measure, Some(0.05), &in_all);
-    table::row(
-        "Of that, private",
-        None,
-        &each(&groups, |it| it.field("smaps_rollup", "Pss_Anon"))?,
-    );
-    table::row("Of that, the kernel's for open cgroup files", None, &each(&groups, of_files)?);
+    let private = each(&groups, |pod| pod.field("smaps_rollup", "Pss_Anon"))?;
+    table::row("Of that, private", None, &private);
+    table::row("Of that, the kernel's for open cgroup files", None, &of_files);
     table::row("Threads", None, &each(&groups, |pod| pod.field("status", "Threads"))?);
     Ok(())
 }
