@@ -180,9 +180,9 @@ pub fn values<'a>(line: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> 
     })
 }
 
-/// The start of one of [`values`], up to its closing quote.
+/// The start of one of [`values`], up to its closing quote or, as in `level=info`, a space.
 fn word(rest: &str) -> &str {
-    rest.split(QUOTE).next().unwrap_or_default()
+    rest.split(|it| QUOTE.contains(&it) || it == ' ').next().unwrap_or_default()
 }
 
 /// The time that containerd has written into a line.
@@ -218,7 +218,8 @@ pub(super) mod tests {
     use super::*;
 
     pub fn log_of(lines: &[&str], time: SystemTime) -> DaemonLog {
-        let mut log = DaemonLog { begins: Some(time), ..DaemonLog::default() };
+        let mut log = DaemonLog::default();
+        log.add_line(r#"level=info msg="starting containerd""#, Some(time));
         lines.iter().flat_map(|it| it.lines()).for_each(|line| log.add_line(line, Some(time)));
         log
     }
@@ -233,6 +234,18 @@ pub(super) mod tests {
         let evictions = log_of(&lines, SystemTime::UNIX_EPOCH).evictions;
         let found: Vec<_> = evictions.iter().map(|it| (it.pod.as_str(), it.resource)).collect();
         assert_eq!(found, [("shop/web", Some("memory")), ("shop/db", None)]);
+    }
+
+    #[test]
+    fn containerds_lines_are_known_in_each_format() {
+        for (line, expected) in [
+            (r#"1.5 node containerd[7]: time="2027-01-01T00:00:00Z" level=info msg="a""#, true),
+            (r#"{"level":"info","msg":"a","time":"2027-01-01T00:00:00Z"}"#, true),
+            (r#"msg="time=\"2027-01-01T00:00:00Z\" level=info msg=\"a\"""#, true),
+            (r#"time="2027-01-01T00:00:00Z" level=warning msg="level=info""#, false),
+        ] {
+            assert_eq!(DaemonLog::is_of_containerd(line), expected, "{line}");
+        }
     }
 
     #[test]

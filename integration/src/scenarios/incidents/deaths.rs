@@ -70,8 +70,8 @@ fn what_filled(t: &Trial) -> Result<()> {
 
 fn exits(t: &Trial) -> Result<()> {
     let site = Site::under(t, Shim::Stock)?;
-    let [outlived, stubborn, hunted, failed, done] =
-        site.start(["outlived", "stubborn", "hunted", "failed", "done"].map(small))?;
+    let [outlived, stubborn, hunted, shot, failed, done] =
+        site.start(["outlived", "stubborn", "hunted", "shot", "failed", "done"].map(small))?;
     outlived.complete(HOG)?;
     outlived.run("trap 'exit 143' TERM; sleep 1000 & wait")?;
 
@@ -93,11 +93,14 @@ fn exits(t: &Trial) -> Result<()> {
         true => hunted.own.write("cgroup.kill", "1")?,
         false => t.sh(format!("kill -KILL {}", hunted.pid)).map(drop)?,
     }
+    t.sh(format!("kill -KILL {}", shot.pid))?;
     failed.run("exit 3")?;
     done.run("exit 0")?;
-    [&hunted, &failed, &done].iter().try_for_each(|app| app.wait_for_exit())?;
+    [&hunted, &shot, &failed, &done].iter().try_for_each(|app| app.wait_for_exit())?;
     ensure_causes(t, "hunted", [("exited", &hunted.own.path, &["137", "Talos"])])?;
-    ensure_causes(t, "failed", [("exited", &failed.own.path, &["exited with 3"])])?;
+    let by_itself = ["exited with 3", "nothing on the node is seen to have stopped it"];
+    ensure_causes(t, "failed", [("exited", &failed.own.path, &by_itself)])?;
+    ensure_causes(t, "shot", [("exited", &shot.own.path, &["137", "containerd logged no stop"])])?;
     ensure_causes(t, "done", [])?;
 
     // An exit within seconds of a kill may follow from it.
