@@ -156,6 +156,9 @@ fn a_cause_above_the_pods_names_no_neighbour(t: &Trial, cluster: &Cluster) -> Re
 }
 
 fn series(t: &Trial) -> Result<()> {
+    // A hundred restarts would take eight hours. Clearing `memory.oom.group` by hand is not enough,
+    // since a recent runc also has systemd stop the container.
+    t.sh("echo 'singleProcessOOMKill: true' >>/var/lib/kubelet/config.yaml; systemctl restart kubelet")?;
     let cluster = set_up(t)?;
     let pods = ["looping", "unheard"];
     let kills = format!(
@@ -164,9 +167,7 @@ fn series(t: &Trial) -> Result<()> {
     cluster.run(&pods.map(|name| running(name, "lab", &kills, json!({"memory": "16Mi"}))))?;
     let [looping, unheard] = pods.map(|name| App::of(t, &cluster, name).map(|app| app.pid));
     let (looping, unheard) = (looping?, unheard?);
-    // As under the kubelet's singleProcessOOMKill. A hundred restarts would take eight hours.
     let kill = |pid: u32, count: u32| {
-        Cgroup::of_process(t, pid)?.write("memory.oom.group", "0")?;
         let data = format!("/proc/{pid}/root/data");
         t.sh(format!("cd {data}; rm -f done; echo {count} >next; mv next go; until [ -e done ]; do sleep 1; done"))
     };
