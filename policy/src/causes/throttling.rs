@@ -71,12 +71,15 @@ fn before_the_sample(chain: &Chain<'_>, context: Context<'_>) -> Option<Cause> {
         let lost = totals.throttled_time.filter(|&lost| context.has_lost_much(lost))?;
         (is_its_own && throttled >= NOTABLE_PERIODS && percent >= NOTABLE_PERCENT).then_some(())?;
         let (quota, lost) = (chain.own_if_equal(quota), Duration::from_micros(lost));
+        // The agent's first reading of a container has only the totals.
+        let is_free = sample.growth(|it| it.throttled_periods) == Some(0);
         let message = format!(
             "since it started, {} CPU limit of {} has throttled it in {percent}% of the periods in which it ran, \
-             for {} in all; it is not held back now",
+             for {} in all{}",
             quota.by.level.owner(),
             quota.text(),
             span(lost),
+            if is_free { "; it is not held back now" } else { "" },
         );
         let share =
             context.age.and_then(|age| (100 * lost.as_millis()).checked_div(age.as_millis()));
@@ -111,6 +114,20 @@ mod tests {
         for (throttled, found) in [(2, 0), (3, 1)] {
             let samples = [busy(OWN, "20000 100000", 100, throttled)];
             assert_eq!(causes(&chain(&samples), Context::NONE).len(), found);
+        }
+    }
+
+    #[test]
+    fn totals_alone_do_not_show_that_it_has_ended() {
+        let mut own = idle(OWN, &[("cpu.max", "20000 100000")]);
+        (own.latest.periods, own.latest.throttled_periods) = (Some(85), Some(80));
+        (own.latest.throttled_time, own.latest.cpu_time) = (Some(6_400_000), Some(1_600_000));
+        let context = Context { age: Some(Duration::from_secs(16)), ..Context::NONE };
+        for (earlier, end) in
+            [(own.latest.clone(), "not held back now"), (Default::default(), "for 6 s in all")]
+        {
+            let found = causes(&chain(&[Sample { earlier, ..own.clone() }]), context);
+            assert!(found[0].finding.message.ends_with(end), "{found:?}");
         }
     }
 
