@@ -85,20 +85,19 @@ fn swapping(t: &Trial) -> Result<()> {
 
 fn bursts(t: &Trial) -> Result<()> {
     let site = Site::under(t, Shim::Stock)?;
-    let [bursty, starting] = site.start(["bursty", "starting"].map(|name| Wish {
-        name,
-        millicores: Some(200),
-        ..Wish::default()
-    }))?;
-    let spin = |app: &Workload, seconds| app.complete(&format!("timeout {seconds} sh -c '{SPIN}'"));
-    spin(&starting, 1)?;
-    spin(&bursty, 8)?;
+    let [bursty] =
+        site.start([Wish { name: "bursty", millicores: Some(200), ..Wish::default() }])?;
+    // Under emulation, runc alone can use more CPU than any real start does.
+    let pod = t.pod().shim(Shim::Stock).runtime(Runtime::Crun).run()?;
+    let briefly = format!("timeout 1 sh -c '{SPIN}'; exec sleep 1000");
+    let starting = pod.container().cpu(20_000, 100_000).sh(&briefly).run()?;
+    bursty.complete(&format!("timeout 8 sh -c '{SPIN}'"))?;
     sleep(Duration::from_secs(2));
     ensure!(
-        !starting.own.read("cpu.stat")?.contains("nr_throttled 0"),
+        !starting.cgroup()?.read("cpu.stat")?.contains("nr_throttled 0"),
         "the start was not throttled"
     );
-    ensure_causes(t, "starting", [])?;
+    ensure_causes(t, &pod.name, [])?;
     ensure_causes(
         t,
         "bursty",
