@@ -20,6 +20,18 @@ pub fn set_up_agent(t: &Trial, options: &str) -> Result<()> {
     t.write("/etc/default/cgward-agent", format!("CGWARD_AGENT_OPTIONS={options}\n"))
 }
 
+/// Starts the agent anew, with its metrics where [`Plugin::metric`] reads them.
+pub fn launch_agent(t: &Trial, options: &str) -> Result<()> {
+    set_up_agent(t, &format!("--listen 127.0.0.1:9643 {options}"))?;
+    t.sh("systemctl restart cgward-agent").map(drop)
+}
+
+pub fn wait_for_first_scan(t: &Trial) -> Result<()> {
+    wait_until("the agent's first scan", || {
+        Ok(Plugin(t).metric("cgward_last_scan_timestamp_seconds")? > Some(0.0))
+    })
+}
+
 /// Restarts containerd with NRI, and with this much time for each answer of a plugin.
 pub fn switch_nri_on(t: &Trial, timeout_seconds: u32) -> Result<()> {
     t.sh(switching_nri_on(timeout_seconds))?;
@@ -50,8 +62,7 @@ impl Plugin<'_> {
     }
 
     pub fn launch(&self, options: &str) -> Result<()> {
-        set_up_agent(self.0, &format!("--listen 127.0.0.1:9643 --nri {options}"))?;
-        self.0.sh("systemctl restart cgward-agent").map(drop)
+        launch_agent(self.0, &format!("--nri {options}"))
     }
 
     pub fn stop(&self) -> Result<()> {

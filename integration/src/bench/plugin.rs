@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::{Sizes, interleave, milliseconds, table, time_start};
 use crate::cri::KeptPod;
-use crate::plugin::{PATIENT, Plugin, set_up_agent, switch_nri_on};
-use crate::trial::{Trial, wait_until};
+use crate::plugin::{PATIENT, Plugin, launch_agent, switch_nri_on, wait_for_first_scan};
+use crate::trial::Trial;
 
 /// Starts after each time that the agent is started or stopped.
 const IN_A_ROW: usize = 6;
@@ -29,16 +29,11 @@ impl Agent {
         let plugin = Plugin(t);
         match self {
             Self::WithPlugin => plugin.start("--nri-enforce")?,
-            Self::WithoutPlugin => {
-                set_up_agent(t, "--listen 127.0.0.1:9643")?;
-                t.sh("systemctl restart cgward-agent")?;
-            }
+            Self::WithoutPlugin => launch_agent(t, "")?,
             Self::Stopped => return plugin.stop(),
         }
         // An agent examines the whole node when it starts, which is no part of a container's start.
-        wait_until("the agent has scanned the node", || {
-            Ok(plugin.metric("cgward_last_scan_timestamp_seconds")?.is_some_and(|at| at > 0.0))
-        })
+        wait_for_first_scan(t)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Checks of what `cgward why` answers, and of what the agent keeps.
 
-use crate::plugin::{Plugin, set_up_agent};
+use crate::plugin::{Plugin, launch_agent, wait_for_first_scan};
 use crate::prelude::*;
 
 /// A finding's id, its cgroup, and words that its message or its remedy must have. The cgroup is the
@@ -52,13 +52,8 @@ pub struct Agent<'t>(&'t Trial);
 impl<'t> Agent<'t> {
     /// Returns after its first scan.
     pub fn start(t: &'t Trial, options: &str) -> Result<Self> {
-        set_up_agent(t, &format!("--listen 127.0.0.1:9643 {options}"))?;
-        t.sh("systemctl restart cgward-agent")?;
-        let agent = Self(t);
-        wait_until("the first scan", || {
-            Ok(agent.metric("cgward_last_scan_timestamp_seconds")? > Some(0))
-        })?;
-        Ok(agent)
+        launch_agent(t, options)?;
+        wait_for_first_scan(t).map(|()| Self(t))
     }
 
     pub fn metric(&self, series: &str) -> Result<Option<u64>> {

@@ -3,7 +3,7 @@
 use super::faults::override_unit;
 use super::packages::clean_node_with_package;
 use super::{CONFIG, SHIM, cgward, containerd_pid, files, run_pod};
-use crate::plugin::{PATIENT, Plugin, switch_nri_on};
+use crate::plugin::{PATIENT, Plugin, switch_nri_on, wait_for_first_scan};
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -79,9 +79,7 @@ fn required_plugin(t: &Trial) -> Result<()> {
     cgward(t, "uninstall", 1, &["nri-required", CONFIG])?;
 
     // The edit alone is not enough.
-    wait_until("the agent has scanned", || {
-        Ok(Plugin(t).metric("cgward_last_scan_timestamp_seconds")? > Some(0.0))
-    })?;
+    wait_for_first_scan(t)?;
     t.sh(format!("sed -i /^required_plugins/d {CONFIG}"))?;
     let removal = t.try_sh("dpkg --remove cgward")?;
     ensure!(removal.code != 0 && removal.stderr.contains("until it restarts"), "{removal:?}");
