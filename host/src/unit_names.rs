@@ -36,7 +36,8 @@ pub(crate) fn in_directory(directory: &Path, now: SystemTime) -> Option<Names> {
     let changed =
         Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec().try_into().ok()?);
     let version = (found.dev(), found.ino(), changed);
-    if let Some((_, names)) = KNOWN.lock().ok()?.get(directory).filter(|it| it.0 == version) {
+    // Under any path, since `/lib` is a link to `/usr/lib` on most nodes.
+    if let Some((_, names)) = KNOWN.lock().ok()?.values().find(|it| it.0 == version) {
         return Some(names.clone());
     }
     let names = among(LiveFiles.list(directory).ok()?);
@@ -61,6 +62,10 @@ mod tests {
             [began, SystemTime::now() + SETTLED, began].map(|now| in_directory(path, now).unwrap());
         assert_eq!(Vec::from_iter(&*names), ["a-.scope.d", "a.slice", "scope.d"]);
         assert!(!Arc::ptr_eq(&names, &fresh) && Arc::ptr_eq(&names, &again));
+        let links = tempfile::tempdir().unwrap();
+        let link = links.path().join("link");
+        std::os::unix::fs::symlink(path, &link).unwrap();
+        assert!(Arc::ptr_eq(&names, &in_directory(&link, began).unwrap()));
 
         // The kernel's clock for files advances only with its tick.
         std::thread::sleep(Duration::from_millis(20));

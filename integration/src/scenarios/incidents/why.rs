@@ -76,11 +76,19 @@ fn oom(t: &Trial) -> Result<()> {
             );
         }
     }
-    ensure_eq(
-        "without the kernel's log",
-        brief(&tightened.why()?, &["fail"], &["id"]),
-        vec!["oom-killed".into()],
-    )
+    let mut found = brief(&tightened.why()?, &["fail"], &["id", "message"]);
+    // The stock shim can miss a kill, as `oom/cgroup-gone` shows. Then only the pod's count is left.
+    let status = &t.cri.crictl_json(&["inspect", &tightened.id])?["status"];
+    if t.is_stock() && status["reason"] == "Error" {
+        let is_linked = |it: &String| it.starts_with("exited") && it.contains("may be this one");
+        ensure!(found.first().is_some_and(is_linked), "after a missed kill: {found:#?}");
+        t.note(found.remove(0));
+    }
+    ensure!(
+        matches!(&found[..], [it] if it.starts_with("oom-killed")),
+        "without the kernel's log: {found:#?}"
+    );
+    Ok(())
 }
 
 fn throttling(t: &Trial) -> Result<()> {

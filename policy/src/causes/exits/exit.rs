@@ -52,6 +52,8 @@ pub struct Exit<'a> {
     pub run: &'a Run<'a>,
     pub ending: &'a Ending,
     pub logs: &'a Logs,
+    /// Whether its pod's cgroup counts an OOM kill that none of the pod's runs is known to have had.
+    pub is_a_kill_unexplained: bool,
 }
 
 impl Exit<'_> {
@@ -112,6 +114,8 @@ impl Exit<'_> {
             return None;
         }
         let sender = self.run.sender(self.logs);
+        let is_ruled_out =
+            *code != SIGKILLED || sender.is_some() || self.logs.kernel_at(*time).is_some();
         let Explanation { status, why, field, remedy } = match sender {
             Some(Sender::Stop(stop)) => self.of_stop(stop),
             Some(Sender::Userspace(kill)) => Explanation::new(
@@ -121,14 +125,19 @@ impl Exit<'_> {
             )
             .of_field(MEMORY_REQUEST),
             None if self.ending.is_start_error() => self.of_start(),
+            None if !is_ruled_out && self.is_a_kill_unexplained => Explanation::new(
+                Status::Fail,
+                "its pod counts an OOM kill, which may be this one",
+                "deal with that kill first",
+            ),
             None => self.without_a_sender(),
         };
         let signal = SIGNALS.iter().find(|(number, _)| 128 + number == *code);
         let signal = signal.map(|(_, name)| format!(" ({name})")).unwrap_or_default();
-        let is_ruled_out =
-            *code != SIGKILLED || sender.is_some() || self.logs.kernel_at(*time).is_some();
         let oom = if is_ruled_out {
             "not by the kernel's OOM killer"
+        } else if self.is_a_kill_unexplained {
+            "the kernel's log of that time is gone"
         } else {
             "no OOM kill is known, though the kernel's log of that time is gone"
         };

@@ -47,7 +47,8 @@ pub fn causes(
         let Some(ending) = run.ending.as_ref().filter(|_| !told.run(&run.id).has_ended) else {
             continue;
         };
-        let exit = Exit { evidence, run, ending, logs };
+        let is_a_kill_unexplained = evidence.has_unexplained_kill(told);
+        let exit = Exit { evidence, run, ending, logs, is_a_kill_unexplained };
         if now.is_some_and(|now| exit.is_undecided(now)) {
             continue;
         }
@@ -81,11 +82,14 @@ level=info msg="Stop container \"1app\" with signal terminated""#;
     }
 
     fn said_of(pod: &Pod, code: i32, reason: &str, logs: &Logs) -> Vec<String> {
+        said_from(&of_one_run(pod, Some(code), reason), logs)
+    }
+
+    fn said_from(evidence: &PodEvidence<'_>, logs: &Logs) -> Vec<String> {
         let mut told = Told::default();
-        let evidence = of_one_run(pod, Some(code), reason);
-        let mut all = super::super::oom::causes(&evidence, logs, &mut told);
-        all.extend(causes(&evidence, logs, &mut told, None));
-        assert_eq!(causes(&evidence, logs, &mut told, None), []);
+        let mut all = super::super::oom::causes(evidence, logs, &mut told);
+        all.extend(causes(evidence, logs, &mut told, None));
+        assert_eq!(causes(evidence, logs, &mut told, None), []);
         all.iter()
             .map(|Cause { finding, .. }| {
                 format!("{} {}: {}", finding.status, finding.id, finding.message)
@@ -189,6 +193,20 @@ level=info msg="Stop container \"1app\" with signal terminated""#;
             &[["fail exited", "no OOM kill is known"]],
         );
         ensure(said(false, 2, "Error", &Logs::default()), &[["warn exited", "sender is unknown"]]);
+    }
+
+    #[test]
+    fn an_exit_137_that_may_be_the_pods_counted_kill_is_not_put_down_to_another_program() {
+        let pod = pod(true, &["1app"]);
+        let evidence = PodEvidence { counted: Some(1), ..of_one_run(&pod, Some(137), "Error") };
+        ensure(
+            said_from(&evidence, &Logs { kernel: None, ..logs(&[], &[]) }),
+            &[["fail oom-killed", ""], ["fail exited", "OOM kill, which may be this one"]],
+        );
+        ensure(
+            said_from(&evidence, &logs(&[], &[])),
+            &[["fail oom-killed", ""], ["fail exited", "not by the kernel's OOM killer"]],
+        );
     }
 
     #[test]
