@@ -32,6 +32,8 @@ enum Action {
         #[command(flatten)]
         source: ProductSource,
     },
+    /// Download and build what `run` needs for these scenarios, so that no build slows a guest
+    Gather(Selection),
     /// Run a command, a script from standard input or a shell, on a node as it was left
     Sh {
         /// Start from a fresh node
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         Action::Run { selection, source } => {
             runner::run(&selection, &source).map(|passed| u8::from(!passed))
         }
+        Action::Gather(selection) => runner::gather(&selection).map(|()| 0),
         Action::Sh { fresh, source, node, command } => {
             shell(&node, &command.join(" "), fresh, &source)
         }

@@ -47,6 +47,17 @@ pub fn run(selection: &Selection, source: &ProductSource) -> Result<bool> {
     Ok(failed.is_empty())
 }
 
+/// What cannot be had on this machine is left for the run to report as skipped.
+pub fn gather(selection: &Selection) -> Result<()> {
+    for (scenario, node) in selection.shard_of(&selection.cases()?) {
+        let gathered = Ingredients::gather(node)
+            .and_then(|_| (scenario.prepare)())
+            .and_then(|()| scenario.programs.iter().try_for_each(|it| it.build().map(drop)));
+        gathered.or_else(|error| error.downcast::<Skip>().map(drop))?;
+    }
+    Ok(())
+}
+
 /// The fingerprint of each scenario's inputs: the build, the options, and the scenario's own file.
 /// The rest of the lab is left out, so that correcting one scenario does not undo hours of others.
 fn inputs_by_scenario(
