@@ -27,6 +27,8 @@ fn oom(t: &Trial) -> Result<()> {
     let site = Site::of(t)?;
     let wish = |name| Wish { name, mebibytes: Some(24), ..Wish::default() };
     let [own, tightened, healthy] = site.start(["own", "tightened", "healthy"].map(wish))?;
+    // A kubelet would restart the killed containers and remove them, at a moment of its choosing.
+    site.hold_still()?;
     set_property(t, &tightened.pod, &format!("{}=20M", names(t).memory_property))?;
     // The first victim is a container's first process, and the second a child.
     own.run(&format!("exec {HOG}"))?;
