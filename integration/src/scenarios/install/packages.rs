@@ -6,6 +6,7 @@ use std::process::Command;
 
 use super::{CONFIG, SHIM, cgward, containerd_pid, files, ready_pid, remove_lab_handlers, run_pod};
 use crate::cache::{output_of, source_dir};
+use crate::plugin::wait_for_first_scan;
 use crate::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -117,7 +118,12 @@ fn tarball(t: &Trial) -> Result<()> {
     ensure_eq("the output", pod.container().run()?.exec("echo hello")?.as_str(), "hello")?;
     pod.remove()?;
     t.sh("systemctl start cgward-agent")?;
+    wait_for_first_scan(t)?;
     cgward(t, "uninstall --restart", 0, &["removed"])?;
+    // The agent is not `install`'s, so it still runs, and the history is its own.
+    t.sh("systemctl is-active cgward-agent; systemctl stop cgward-agent")?;
+    ensure_eq("what is kept", t.sh("ls -A /var/lib/cgward")?.as_str(), "history")?;
+    t.sh("rm -r /var/lib/cgward")?;
     ensure_eq("the files", files(t)?, before)
 }
 
