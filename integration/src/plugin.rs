@@ -23,6 +23,8 @@ pub fn set_up_agent(t: &Trial, options: &str) -> Result<()> {
 /// Starts the agent anew, with its metrics where [`Plugin::metric`] reads them.
 pub fn launch_agent(t: &Trial, options: &str) -> Result<()> {
     set_up_agent(t, &format!("--listen 127.0.0.1:9643 {options}"))?;
+    // systemd refuses a sixth start within ten seconds, unless its count is reset.
+    t.try_sh("systemctl reset-failed cgward-agent")?;
     t.sh("systemctl restart cgward-agent").map(drop)
 }
 

@@ -22,9 +22,16 @@ pub fn spec_of(notice: &Notice) -> Spec {
     let container = &notice.container;
     let properties =
         container.annotations.keys().filter_map(|key| key.strip_prefix(PROPERTY_ANNOTATION));
+    let mut resources = (*container.linux.resources).clone();
+    // An earlier plugin that raises the memory limit leaves the swap limit behind in what we are
+    // shown. containerd makes the two equal once every plugin has answered.
+    let limit = resources.memory.limit.value;
+    if (1..limit).contains(&resources.memory.swap.value) {
+        resources.memory.mut_or_insert_default().swap.mut_or_insert_default().value = limit;
+    }
     Spec {
         cgroups_path: container.linux.cgroups_path.clone(),
-        resources: resources_of(&container.linux.resources),
+        resources: resources_of(&resources),
         annotated_properties: properties.map(str::to_owned).collect(),
         subject: subject_of(notice),
     }
@@ -139,6 +146,19 @@ mod tests {
         sent.unified.insert("memory.swap.max".into(), "0".into());
         let expected = json!({"cpu": {"quota": -1}, "unified": {"memory.swap.max": "0"}});
         assert_eq!(resources_of(&sent), resources(&expected));
+    }
+
+    #[test]
+    fn the_swap_limit_follows_a_memory_limit_that_another_plugin_has_raised_past_it() {
+        for (shown, expected) in [(32, 48), (48, 48), (96, 96), (-1, -1)] {
+            let mut notice = Notice::default();
+            let linux = notice.container.mut_or_insert_default().linux.mut_or_insert_default();
+            let memory = linux.resources.mut_or_insert_default().memory.mut_or_insert_default();
+            memory.limit.mut_or_insert_default().value = 48;
+            memory.swap.mut_or_insert_default().value = shown;
+            let expected = resources(&json!({"memory": {"limit": 48, "swap": expected}}));
+            assert_eq!(spec_of(&notice).resources, expected);
+        }
     }
 
     #[test]

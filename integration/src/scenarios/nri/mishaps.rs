@@ -22,15 +22,18 @@ fn lasting_refusal(t: &Trial) -> Result<()> {
     pod.container().run().context("in audit")?.ensure_event("driver", "would-refuse")
 }
 
+/// An adoption asks no shim. One that fails holds up no other, is recorded, and is tried again.
 fn slow_shim(t: &Trial) -> Result<()> {
     switch_nri_on(t, PATIENT)?;
     let (slow, other) = (t.pod().shim(Shim::Stock).run()?, t.pod().shim(Shim::Stock).run()?);
-    let (app, control) = (fragile(&slow).run()?, fragile(&other).run()?);
+    let (app, hidden) = (fragile(&slow).run()?, fragile(&other).run()?);
     let shim = t.shim_of(&slow.id)?;
-    t.sh(format!("kill -STOP {shim}"))?;
+    let pid_file =
+        format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}/init.pid", hidden.id);
+    t.sh(format!("kill -STOP {shim}; mv {pid_file} {pid_file}.away"))?;
     Plugin(t).launch("--nri-enforce")?;
-    wait_for_adoption(&control)?;
-    wait_until("it has tried the other", || Ok(app.ensure_event("verify", "unknown").is_ok()))?;
-    t.sh(format!("kill -CONT {shim}"))?;
-    wait_for_adoption(&app)
+    wait_for_adoption(&app)?;
+    wait_until("it has tried the other", || Ok(hidden.ensure_event("verify", "unknown").is_ok()))?;
+    t.sh(format!("kill -CONT {shim}; mv {pid_file}.away {pid_file}"))?;
+    wait_for_adoption(&hidden)
 }

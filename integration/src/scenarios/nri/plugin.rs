@@ -106,13 +106,15 @@ fn neighbour(t: &Trial) -> Result<()> {
     t.sh("systemd-run --unit neighbour /lab/nri-neighbour/nri-neighbour")?;
     wait_until("the neighbour is connected", || Ok(t.read_optional("/run/neighbour")?.is_some()))?;
     let pod = t.pod().run()?;
-    for (asked, expected) in [(FRAGILE, FRAGILE), ((500, 5000), (1000, 10_000))] {
-        let app = pod.container().cpu(asked.0, asked.1).memory(32 * MIB).run()?;
+    // The neighbour raises the first one's memory limit, and lowers the second one's.
+    for (asked, memory, expected) in [(FRAGILE, 32, FRAGILE), ((500, 5000), 64, (1000, 10_000))] {
+        let app = pod.container().cpu(asked.0, asked.1).memory(memory * MIB).run()?;
         app.update(json!({"cpu_shares": 512}))?;
         pod.shake()?;
         let cgroup = app.cgroup()?;
         let held = (cgroup.cpu()?, cgroup.memory()?, cgroup.read("cpuset.cpus")?);
         ensure_eq("the limits after the shake", held, (expected, 48 * MIB, "1".to_owned()))?;
+        ensure_eq("the swap limit after the shake", &*cgroup.read("memory.swap.max")?, "0")?;
     }
     // systemd keeps the neighbour's 41705 only rounded.
     let app = pod.container().name("burst").cpu(20_000, 100_000).memory(32 * MIB).run()?;
