@@ -28,12 +28,12 @@ fn slow_shim(t: &Trial) -> Result<()> {
     let (slow, other) = (t.pod().shim(Shim::Stock).run()?, t.pod().shim(Shim::Stock).run()?);
     let (app, hidden) = (fragile(&slow).run()?, fragile(&other).run()?);
     let shim = t.shim_of(&slow.id)?;
-    let pid_file =
-        format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}/init.pid", hidden.id);
-    t.sh(format!("kill -STOP {shim}; mv {pid_file} {pid_file}.away"))?;
+    let spec =
+        format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}/config.json", hidden.id);
+    t.sh(format!("kill -STOP {shim}; mv {spec} {spec}.away"))?;
     Plugin(t).launch("--nri-enforce")?;
     wait_for_adoption(&app)?;
     wait_until("it has tried the other", || Ok(hidden.ensure_event("verify", "unknown").is_ok()))?;
-    t.sh(format!("kill -CONT {shim}; mv {pid_file}.away {pid_file}"))?;
+    t.sh(format!("kill -CONT {shim}; mv {spec}.away {spec}"))?;
     wait_for_adoption(&hidden)
 }
