@@ -101,7 +101,12 @@ fn no_findings(t: &Trial) -> Result<()> {
         ("ctr", without_a_pod),
     ];
     in_parallel(2, cases, |(name, case)| case(t).context(name))?;
-    ensure_eq("the findings", t.cgward("events")?.findings(), &[])?;
+    let mut findings = t.cgward("events")?.findings().to_vec();
+    // The one privileged container would strip those of the node's cgroup2 options that
+    // containerd does not pass on.
+    let is_mount_repair = |it: &Value| it["id"] == "mount-options" && it["action"] == "repaired";
+    findings.iter().position(is_mount_repair).map(|index| findings.remove(index));
+    ensure_eq("the findings", findings, Vec::new())?;
     t.ensure_nothing_left()
 }
 

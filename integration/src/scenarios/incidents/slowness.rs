@@ -29,10 +29,10 @@ fn thrashing(t: &Trial) -> Result<()> {
     let wish = |name, mebibytes| Wish { name, mebibytes: Some(mebibytes), ..Wish::default() };
     let [tight, roomy, streaming] =
         site.start([wish("tight", 24), wish("roomy", 96), wish("streaming", 24)])?;
-    let write = "dd if=/dev/zero of=/tmp/file bs=1M count=48 oflag=direct";
     let reread = "while :; do cat /tmp/file >/dev/null; done";
     for app in [&tight, &roomy] {
-        ensure_eq("writing", app.complete(write)?.as_str(), "0")?;
+        // The node's dd, since an old busybox cannot write past the page cache.
+        t.sh(format!("dd if=/dev/zero of={} bs=1M count=48 oflag=direct", app.file("file")))?;
     }
     let agent = Agent::start(t, OFTEN)?;
     for (app, line) in

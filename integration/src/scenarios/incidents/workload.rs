@@ -145,7 +145,7 @@ impl<'t> Workload<'t> {
         Ok(this)
     }
 
-    fn file(&self, name: &str) -> String {
+    pub fn file(&self, name: &str) -> String {
         format!("/proc/{}/root/tmp/{name}", self.pid)
     }
 
