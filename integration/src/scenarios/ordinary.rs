@@ -106,6 +106,11 @@ fn no_findings(t: &Trial) -> Result<()> {
     // containerd does not pass on.
     let is_mount_repair = |it: &Value| it["id"] == "mount-options" && it["action"] == "repaired";
     findings.iter().position(is_mount_repair).map(|index| findings.remove(index));
+    // On v1, systemd really does take each sandbox out of its `devices` cgroup.
+    findings.retain(|it| {
+        let is_moved_back = it["message"].as_str().is_some_and(|it| it.ends_with("move it back"));
+        t.node.cgroup_v2 || !(is_moved_back && it["subject"]["container"] == "sandbox")
+    });
     ensure_eq("the findings", findings, Vec::new())?;
     t.ensure_nothing_left()
 }
