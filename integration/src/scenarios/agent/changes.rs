@@ -154,8 +154,11 @@ fn no_watches(t: &Trial) -> Result<()> {
 
 /// Under crun and cgroupfs, where pods start soonest.
 fn churn(t: &Trial) -> Result<()> {
-    const ROUNDS: usize = 10;
+    const ROUNDS: usize = 9;
     const PODS_IN_A_ROUND: usize = 50;
+    /// The agent remembers a pod that has gone for up to this long, so its memory rises until then,
+    /// however many rounds the machine gets through in that time.
+    const WARM_UP: Duration = Duration::from_secs(300);
     switch_nri_on(t, PATIENT)?;
     let options =
         format!("--nri-enforce --nri-timeout {PATIENT} --repair --pod-metrics --interval 20");
@@ -167,8 +170,9 @@ fn churn(t: &Trial) -> Result<()> {
         );
         t.sh(script)?.lines().map(|number| Ok(number.parse()?)).collect::<Result<Vec<u64>>>()
     };
-    let (mut samples, began) = (Vec::new(), Instant::now());
-    for round in 0..ROUNDS {
+    let (mut warming, mut samples, began) = (Vec::new(), Vec::new(), Instant::now());
+    while samples.len() < ROUNDS {
+        let round = warming.len() + samples.len();
         let busy = in_parallel(2, 0..2, |lane| {
             let (connection, mut pods) = (t.cri.connect()?, std::collections::VecDeque::new());
             let remove = |(pod, parent): (KeptPod<'_>, String)| {
@@ -192,10 +196,11 @@ fn churn(t: &Trial) -> Result<()> {
         t.sh("sleep 5")?;
         let quiet = measure()?;
         ensure!(busy.iter().all(|it| it[2] > quiet[2]), "it has not watched the pods: {busy:?}");
-        samples.push(quiet);
+        if began.elapsed() < WARM_UP { &mut warming } else { &mut samples }.push(quiet);
     }
     t.note(format!(
-        "KiB of own memory, descriptors and watches after each round: {samples:?}, in {:.0?}",
+        "KiB of own memory, descriptors and watches after each round: {warming:?} to warm up, \
+         then {samples:?}, in {:.0?}",
         began.elapsed()
     ));
     let least =
@@ -204,7 +209,7 @@ fn churn(t: &Trial) -> Result<()> {
     for (figure, (name, allowance)) in
         [("memory", 256), ("descriptors", 0), ("watches", 0)].into_iter().enumerate()
     {
-        let (early, late) = (least(&samples[1..3], figure), least(&samples[ROUNDS - 2..], figure));
+        let (early, late) = (least(&samples[..2], figure), least(&samples[ROUNDS - 2..], figure));
         ensure!(late <= early + allowance, "its {name} grew from {early} to {late}");
     }
     ensure_eq("the plans that are left", t.sh("ls /run/cgward/nri/containers")?.as_str(), "")
