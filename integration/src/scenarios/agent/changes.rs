@@ -170,9 +170,9 @@ fn churn(t: &Trial) -> Result<()> {
         );
         t.sh(script)?.lines().map(|number| Ok(number.parse()?)).collect::<Result<Vec<u64>>>()
     };
-    let (mut warming, mut samples, began) = (Vec::new(), Vec::new(), Instant::now());
-    while samples.len() < ROUNDS {
-        let round = warming.len() + samples.len();
+    let (mut samples, mut warm_up_rounds, began) = (Vec::new(), 0, Instant::now());
+    while samples.len() < warm_up_rounds + ROUNDS {
+        let round = samples.len();
         let busy = in_parallel(2, 0..2, |lane| {
             let (connection, mut pods) = (t.cri.connect()?, std::collections::VecDeque::new());
             let remove = |(pod, parent): (KeptPod<'_>, String)| {
@@ -196,20 +196,21 @@ fn churn(t: &Trial) -> Result<()> {
         t.sh("sleep 5")?;
         let quiet = measure()?;
         ensure!(busy.iter().all(|it| it[2] > quiet[2]), "it has not watched the pods: {busy:?}");
-        if began.elapsed() < WARM_UP { &mut warming } else { &mut samples }.push(quiet);
+        warm_up_rounds += usize::from(began.elapsed() < WARM_UP);
+        samples.push(quiet);
     }
     t.note(format!(
-        "KiB of own memory, descriptors and watches after each round: {warming:?} to warm up, \
-         then {samples:?}, in {:.0?}",
+        "KiB of own memory, descriptors and watches after each round: {samples:?}, \
+         in {:.0?}; the first {warm_up_rounds} warm its memory up",
         began.elapsed()
     ));
     let least =
         |rounds: &[Vec<u64>], figure: usize| rounds.iter().map(|it| it[figure]).min().unwrap_or(0);
     // A leak of one KiB for each pod would exceed the first allowance.
-    for (figure, (name, allowance)) in
-        [("memory", 256), ("descriptors", 0), ("watches", 0)].into_iter().enumerate()
-    {
-        let (early, late) = (least(&samples[..2], figure), least(&samples[ROUNDS - 2..], figure));
+    let bounds = [("memory", warm_up_rounds, 256), ("descriptors", 1, 0), ("watches", 1, 0)];
+    for (figure, (name, first_round, allowance)) in bounds.into_iter().enumerate() {
+        let early = least(&samples[first_round..][..2], figure);
+        let late = least(&samples[samples.len() - 2..], figure);
         ensure!(late <= early + allowance, "its {name} grew from {early} to {late}");
     }
     ensure_eq("the plans that are left", t.sh("ls /run/cgward/nri/containers")?.as_str(), "")
